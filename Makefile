@@ -1,0 +1,37 @@
+FILE ?= examples/orders.jsonl
+SEEDS ?= 100000
+export FILE
+SERVICES := bash integration/services/services.sh
+
+.PHONY: help run test services services-stop services-remove simulate chaos lint
+
+help: ## List the targets
+	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "%-16s %s\n", $$1, $$2 }' $(MAKEFILE_LIST)
+
+run: ## Apply a file of orders through a SQLite inbox, with no server (FILE=your.jsonl)
+	@cargo run --locked -p onceward-examples --no-default-features --bin orders-embedded -- "$$FILE"
+
+test: services ## Start the servers and run every test
+	cargo test --locked --workspace --all-features
+
+services: ## Install and start the servers, on loopback
+	$(SERVICES) start
+
+services-stop: ## Stop the servers
+	$(SERVICES) stop
+
+services-remove: ## Stop the servers and delete their data
+	$(SERVICES) remove
+
+simulate: ## Run the simulation on SEEDS seeds, or replay one (SEED=n)
+	SEEDS=$(SEEDS) cargo test --locked --release -p onceward-testkit --test kit -- simulation::every_seed
+
+chaos: services ## Run the full crash matrix and print its table
+	cargo build --locked --release --workspace --bins
+	cargo run --locked --release -p onceward-integration --bin chaos
+
+lint: ## Check formatting, lints, docs, scripts and the Compose file
+	cargo fmt --all --check
+	cargo clippy --locked --workspace --all-features --all-targets -- -D warnings
+	RUSTDOCFLAGS='-D warnings' cargo doc --locked --workspace --all-features --no-deps --lib
+	bash integration/services/lint.sh

@@ -1,0 +1,12 @@
+#!/usr/bin/env bash
+# Checks the shell scripts and the Compose file, installing the checkers if they are missing.
+set -euo pipefail
+cd "$(dirname "$0")/../.."
+# shellcheck source=integration/services/install.sh
+. integration/services/install.sh
+
+provide shellcheck shellcheck
+shellcheck --external-sources .ci/run integration/services/*.sh
+
+provide docker-compose docker-compose
+docker-compose config --quiet

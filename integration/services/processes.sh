@@ -1,0 +1,176 @@
+# shellcheck shell=bash
+# Runs each server as a plain process on loopback. The ports match docker-compose.yml.
+
+data=${home:?}/data
+
+# Prints the id in a pid file if that process is still the one we started: ids get reused.
+live_pid() {
+  local pid started
+  { read -r pid && read -r started; } 2>/dev/null <"$data/$1.pid" || return 1
+  [ "$(ps -o lstart= -p "$pid")" = "$started" ] || return 1
+  [[ $(ps -o stat= -p "$pid") != Z* ]] || return 1
+  echo "$pid"
+}
+
+record_pid() {
+  printf '%s\n%s\n' "$2" "$(ps -o lstart= -p "$2")" >"$data/$1.pid"
+}
+
+# launch NAME COMMAND...: starts a server in a process group of its own, so Ctrl-C spares it.
+launch() {
+  local name=$1
+  shift
+  set -m
+  "$@" </dev/null >>"$data/$name.log" 2>&1 &
+  set +m
+  record_pid "$name" $!
+}
+
+# await NAME CHECK...: waits until the check passes, or shows the log of a server that died.
+await() {
+  local name=$1 deadline=$((SECONDS + 180))
+  shift
+  until "$@" >/dev/null 2>&1; do
+    if ! live_pid "$name" >/dev/null || [ "$SECONDS" -ge "$deadline" ]; then
+      tail -n 20 "$data/$name.log" >&2
+      fail "$name did not start; its log is $data/$name.log"
+    fi
+    sleep 0.1
+  done
+}
+
+# halt NAME SIGNAL
+halt() {
+  local pid deadline=$((SECONDS + 60))
+  pid=$(live_pid "$1") || return 0
+  kill "-$2" "$pid"
+  while live_pid "$1" >/dev/null; do
+    [ "$SECONDS" -lt "$deadline" ] || kill -KILL "$pid"
+    sleep 0.1
+  done
+}
+
+start_kafka() {
+  local jars=$home/programs/kafka dir=$data/kafka
+  install_jars "${here:?}/kafka-pom.xml" "$jars"
+  mkdir -p "$dir"
+  cat >"$dir/server.properties" <<CONFIG
+process.roles=broker,controller
+node.id=1
+controller.quorum.voters=1@127.0.0.1:17093
+controller.listener.names=CONTROLLER
+inter.broker.listener.name=CLIENT
+listeners=CLIENT://127.0.0.1:17092,CONTROLLER://127.0.0.1:17093,RELAYED://127.0.0.1:17094
+advertised.listeners=CLIENT://127.0.0.1:17092,RELAYED://127.0.0.1:17095
+listener.security.protocol.map=CLIENT:PLAINTEXT,CONTROLLER:PLAINTEXT,RELAYED:PLAINTEXT
+log.dirs=$dir/logs
+log.index.size.max.bytes=262144
+auto.create.topics.enable=false
+offsets.topic.replication.factor=1
+offsets.topic.num.partitions=1
+transaction.state.log.replication.factor=1
+transaction.state.log.min.isr=1
+transaction.state.log.num.partitions=1
+group.initial.rebalance.delay.ms=0
+group.consumer.session.timeout.ms=8000
+group.consumer.min.session.timeout.ms=8000
+group.consumer.heartbeat.interval.ms=1000
+group.consumer.min.heartbeat.interval.ms=1000
+CONFIG
+  [ -e "$dir/logs/meta.properties" ] ||
+    java -cp "$jars/lib/*" kafka.tools.StorageTool format -t b25jZXdhcmQtdGVzdC1pZA \
+      -c "$dir/server.properties" >"$dir/format.log" 2>&1 ||
+    fail "Kafka's storage could not be formatted; see $dir/format.log"
+  : >"$data/kafka.log"
+  launch kafka java -Xmx1g -cp "$jars/lib/*" kafka.Kafka "$dir/server.properties"
+  await kafka grep -q 'Kafka Server started' "$data/kafka.log"
+}
+
+stop_kafka() { halt kafka TERM; }
+
+start_rabbitmq() {
+  local dir=$data/rabbitmq
+  # Always our own copy: a system package's launcher switches user and ignores these settings.
+  install_package 'rabbitmq-server=4' "$home/programs/rabbitmq-server"
+  mkdir -p "$dir"
+  echo '[].' >"$dir/plugins"
+  cat >"$dir/rabbitmq.conf" <<CONFIG
+listeners.tcp.1 = 127.0.0.1:17672
+distribution.listener.interface = 127.0.0.1
+log.console = true
+log.file = false
+CONFIG
+  live_pid epmd >/dev/null || launch epmd epmd -address 127.0.0.1 -port 17675
+  : >"$data/rabbitmq.log"
+  launch rabbitmq env HOME="$dir" LANG=C.UTF-8 ERL_EPMD_PORT=17675 \
+    RABBITMQ_NODENAME=onceward@localhost RABBITMQ_DIST_PORT=17674 \
+    RABBITMQ_CONFIG_FILE="$dir/rabbitmq.conf" RABBITMQ_MNESIA_BASE="$dir/mnesia" \
+    RABBITMQ_LOG_BASE="$dir/log" RABBITMQ_ENABLED_PLUGINS_FILE="$dir/plugins" \
+    RABBITMQ_PID_FILE="$dir/node.pid" \
+    RABBITMQ_SERVER_ADDITIONAL_ERL_ARGS='-kernel inet_dist_use_interface {127,0,0,1} -start_epmd false +sbwt none +sbwtdcpu none +sbwtdio none' \
+    rabbitmq-server
+  await rabbitmq grep -q 'Server startup complete' "$data/rabbitmq.log"
+  # The launcher is a shell around the real node.
+  record_pid rabbitmq "$(cat "$dir/node.pid")"
+}
+
+stop_rabbitmq() {
+  halt rabbitmq TERM
+  halt epmd TERM
+}
+
+start_redis() {
+  provide 'redis-server>=7' redis-server redis-cli
+  mkdir -p "$data/redis"
+  launch redis redis-server --bind 127.0.0.1 --port 17379 --dir "$data/redis" --appendonly yes --save ''
+  await redis redis_answers
+}
+
+redis_answers() { [ "$(redis-cli -p 17379 ping)" = PONG ]; }
+
+stop_redis() { halt redis TERM; }
+
+start_postgres() {
+  local dir=$data/postgres as_owner=(env)
+  provide 'postgresql>=15' initdb postgres pg_isready
+  mkdir -p "$dir"
+  if [ "$(id -u)" = 0 ]; then
+    chown 65534:65534 "$dir"
+    as_owner=(setpriv --reuid=65534 --regid=65534 --clear-groups)
+  fi
+  cd "$dir" || fail "cannot enter $dir"
+  if [ ! -e cluster/PG_VERSION ]; then
+    echo onceward >password
+    "${as_owner[@]}" initdb -D cluster -U postgres --pwfile password -A scram-sha-256 \
+      -E UTF8 --no-locale >>"$data/postgres.log"
+  fi
+  launch postgres "${as_owner[@]}" postgres -D cluster -h 127.0.0.1 -p 17432 -k '' -N 300
+  await postgres pg_isready -h 127.0.0.1 -p 17432
+}
+
+# SIGTERM would wait for every client to leave.
+stop_postgres() { halt postgres INT; }
+
+start_servers() {
+  local name pid starting=() failed=
+  mkdir -p "$data"
+  for name in "$@"; do
+    live_pid "$name" >/dev/null && continue
+    "start_$name" &
+    starting+=($!)
+  done
+  for pid in ${starting[@]+"${starting[@]}"}; do
+    wait "$pid" || failed=1
+  done
+  [ -z "$failed" ]
+}
+
+stop_servers() {
+  local name
+  for name in "$@"; do "stop_$name"; done
+}
+
+remove_servers() {
+  stop_servers "$@"
+  rm -rf "$data"
+}

@@ -1,0 +1,37 @@
+#!/usr/bin/env bash
+# Starts and stops the servers that the examples and tests use: through Docker Compose where an
+# engine answers, and as plain processes otherwise.
+set -euo pipefail
+umask 022
+
+here=$(cd "$(dirname "$0")" && pwd)
+# shellcheck source=integration/services/install.sh
+. "$here/install.sh"
+
+all=(kafka rabbitmq redis postgres)
+usage="usage: $0 start|stop [SERVER...] | remove; the servers are ${all[*]}"
+
+if [ "${ONCEWARD_SERVICES:-}" != processes ] && docker info >/dev/null 2>&1 &&
+  docker compose version >/dev/null 2>&1; then
+  compose() { docker compose -f "$here/../../docker-compose.yml" "$@"; }
+  start_servers() { compose up --detach --wait "$@"; }
+  stop_servers() { compose stop "$@"; }
+  remove_servers() { compose down --volumes; }
+else
+  # shellcheck source=integration/services/processes.sh
+  . "$here/processes.sh"
+fi
+
+command=${1:-}
+shift || true
+[ $# -gt 0 ] || set -- "${all[@]}"
+for name in "$@"; do
+  [[ " ${all[*]} " == *" $name "* ]] || fail "$usage"
+done
+
+case $command in
+  start) start_servers "$@" ;;
+  stop) stop_servers "$@" ;;
+  remove) remove_servers "${all[@]}" ;;
+  *) fail "$usage" ;;
+esac
