@@ -1,0 +1,229 @@
+use std::sync::Arc;
+use std::time::Duration;
+
+use super::{Consumer, Settings, Sources};
+use crate::guarantee::{AtLeastOnce, AtMostOnce, Leased, Ledger, Runner, Transactional};
+use crate::scheduler::{Backoff, Load};
+use crate::source::{Delivery, MessageSource};
+use crate::store::{DedupStore, TransactionalStore};
+use crate::{Codec, Content, Handler, Id, Json, Lanes, TransactionalHandler};
+
+/// Sets up a [`Consumer`]: its sources, where the id is, any settings, and last a guarantee.
+///
+/// Settings that cannot work are refused when the consumer is run.
+#[must_use = "choose a guarantee, such as `.transactional(…)`, and run the consumer"]
+pub struct ConsumerBuilder<C = Json> {
+    settings: Settings,
+    sources: Sources,
+    codec: C,
+}
+
+impl ConsumerBuilder {
+    pub(super) fn new(name: String) -> Self {
+        Self { settings: Settings::new(name), sources: Sources::default(), codec: Json }
+    }
+}
+
+impl<C> ConsumerBuilder<C> {
+    fn set(mut self, change: impl FnOnce(&mut Settings)) -> Self {
+        change(&mut self.settings);
+        self
+    }
+
+    /// Adds a source. A message that arrives through several has one effect.
+    pub fn source(mut self, source: impl MessageSource) -> Self {
+        self.sources.all.push((Box::new(source), None));
+        self
+    }
+
+    /// Adds a source whose messages keep their id in a place of their own.
+    pub fn source_with_id(mut self, source: impl MessageSource, id: Id) -> Self {
+        self.sources.all.push((Box::new(source), Some(id)));
+        self
+    }
+
+    /// Says where a message's id is. Every guarantee with a store needs it.
+    pub fn id(mut self, id: Id) -> Self {
+        self.sources.id = Some(id);
+        self
+    }
+
+    /// Sets how bodies are decoded. The default is [`Json`].
+    pub fn codec<D>(self, codec: D) -> ConsumerBuilder<D> {
+        ConsumerBuilder { settings: self.settings, sources: self.sources, codec }
+    }
+
+    /// Sets which messages run in order. The default is [`Lanes::by_record_key`].
+    pub fn lanes(self, lanes: Lanes) -> Self {
+        self.set(|settings| settings.lanes = lanes)
+    }
+
+    /// Parks a message whose id was seen with other content. By default content is not compared,
+    /// and such a message is a duplicate. It adds 32 bytes to each stored key.
+    pub fn fingerprint(self, content: Content) -> Self {
+        self.set(|settings| settings.fingerprint = Some(content))
+    }
+
+    /// Sets how long the store remembers a message. A copy that comes later runs again. The default
+    /// is 24 hours.
+    pub fn retention(self, retention: Duration) -> Self {
+        self.set(|settings| settings.retention = retention)
+    }
+
+    /// Chooses the retention message by message; `None` stands for [`Self::retention`]. One that is
+    /// shorter than the retry schedule is raised to it. The function must not block.
+    pub fn retention_by(
+        self,
+        rule: impl Fn(&Delivery) -> Option<Duration> + Send + Sync + 'static,
+    ) -> Self {
+        self.set(|settings| settings.retention_rule = Some(Box::new(rule)))
+    }
+
+    /// Sets how many handlers run at once. The default is 256, and under the transactional
+    /// guarantee the size of the pool, which is also the most.
+    pub fn concurrency(self, handlers: usize) -> Self {
+        self.set(|settings| settings.concurrency = Some(handlers))
+    }
+
+    /// Sets how many attempts a message gets before it is parked. The default is 5.
+    ///
+    /// Outages, rebalances, shutdowns and waiting for another owner spend none.
+    pub fn max_attempts(self, attempts: u32) -> Self {
+        self.set(|settings| settings.max_attempts = attempts)
+    }
+
+    /// Sets the wait between attempts, which doubles from `first` up to `longest`, less a random
+    /// part of up to half. The default is 200 ms to 30 s. The message's lane waits with it.
+    pub fn backoff(self, first: Duration, longest: Duration) -> Self {
+        self.set(|settings| settings.backoff = Backoff { first, longest })
+    }
+
+    /// Sets how long one attempt may take. Then its future is dropped and it counts as failed. The
+    /// default is 30 s.
+    pub fn handler_timeout(self, limit: Duration) -> Self {
+        self.set(|settings| settings.handler_timeout = limit)
+    }
+
+    /// Sets how long a claim keeps others out without being renewed. The default is 10 s.
+    ///
+    /// A crashed process's messages wait this long. A process that stalls for longer loses its
+    /// messages to another, which may repeat their effects.
+    pub fn lease(self, lease: Duration) -> Self {
+        self.set(|settings| settings.lease = lease)
+    }
+
+    /// Sets how long a shutdown may take. The default is 20 s. Handlers that are still running 2 s
+    /// before its end are cancelled, and their messages come again.
+    pub fn drain(self, limit: Duration) -> Self {
+        self.set(|settings| settings.drain = limit)
+    }
+
+    /// Bounds what is held for each source. The default is 10,000 messages and 64 MiB, of which
+    /// half is kept free so that a stuck partition cannot starve the others.
+    pub fn buffer(self, messages: usize, bytes: usize) -> Self {
+        self.set(|settings| settings.buffer = Load { messages, bytes })
+    }
+
+    /// Sets the size above which a body is parked unread. The default is 128 MiB.
+    pub fn max_body_bytes(self, limit: usize) -> Self {
+        self.set(|settings| settings.max_body_bytes = limit)
+    }
+
+    /// Sets whether waiting messages share a transaction. The default is yes, which is several
+    /// times faster, but runs a healthy handler again when another in its group fails.
+    pub fn group_commit(self, enabled: bool) -> Self {
+        self.set(|settings| settings.group_commit = enabled)
+    }
+
+    /// Sets whether a lane waits after one of its messages is parked, until a replay has applied
+    /// that message. By default the lane goes on.
+    ///
+    /// The message stays unsettled meanwhile, and its lane fills the buffer. One with no id, or in
+    /// conflict, stops nothing.
+    pub fn stop_lane_after_park(self, enabled: bool) -> Self {
+        self.set(|settings| settings.stop_lane_after_park = enabled)
+    }
+
+    /// Under the leased guarantee, parks a message whose earlier attempt may have had its effect.
+    /// By default it runs again, and sees [`Message::outcome_unknown`](crate::Message::outcome_unknown).
+    pub fn park_unknown_outcomes(self, enabled: bool) -> Self {
+        self.set(|settings| settings.park_unknown_outcomes = enabled)
+    }
+
+    /// Sets whether the consumer pauses after 200 parks in a row, or 500 in the last 1,000 messages.
+    /// It then tries one message every 30 s, until one succeeds. The default is yes, so that a bad
+    /// deploy cannot drain a topic into the dead letters.
+    pub fn brake(self, enabled: bool) -> Self {
+        self.set(|settings| settings.brake = enabled)
+    }
+
+    /// For simulations, where each consumer stands for a process of its own.
+    #[doc(hidden)]
+    pub fn as_own_process(self) -> Self {
+        self.set(|settings| settings.solitude = Arc::default())
+    }
+
+    /// The handler's writes and the message's inbox row commit together, so **database effects
+    /// happen exactly once**. Effects outside the transaction can repeat.
+    pub fn transactional<T, S, H>(self, inbox: S, handler: H) -> Consumer
+    where
+        T: Send + 'static,
+        C: Codec<T>,
+        S: TransactionalStore,
+        H: TransactionalHandler<T, S::Tx>,
+    {
+        let (settings, store) = (Arc::new(self.settings), Arc::new(inbox));
+        let (ledger, service) = Ledger::new(store.clone());
+        let runner = Runner::new(settings.clone(), self.codec, handler);
+        let guarantee = Transactional { runner, store, ledger: ledger.clone() };
+        Consumer::new(settings, self.sources, guarantee, Some((ledger, service)))
+    }
+
+    /// Claims the message, runs the handler, then marks it done: **one owner at a time, and never
+    /// again once marked**. An effect can repeat after a crash, time-out or lost lease, and the
+    /// handler is then told that the earlier outcome is unknown.
+    pub fn leased<T: Send + 'static>(
+        self,
+        store: impl DedupStore,
+        handler: impl Handler<T>,
+    ) -> Consumer
+    where
+        C: Codec<T>,
+    {
+        let settings = Arc::new(self.settings);
+        let (ledger, service) = Ledger::new(Arc::new(store));
+        let runner = Runner::new(settings.clone(), self.codec, handler);
+        let guarantee = Leased { runner, ledger: ledger.clone() };
+        Consumer::new(settings, self.sources, guarantee, Some((ledger, service)))
+    }
+
+    /// Runs **every delivery**, with retries and parking but no store, for handlers that are
+    /// idempotent by themselves. Attempts are counted in memory. The id defaults to the body's hash.
+    pub fn at_least_once<T: Send + 'static>(mut self, handler: impl Handler<T>) -> Consumer
+    where
+        C: Codec<T>,
+    {
+        self.sources.id.get_or_insert_with(Id::content_hash);
+        let settings = Arc::new(Settings { deduplicates: false, ..self.settings });
+        let guarantee = AtLeastOnce { runner: Runner::new(settings.clone(), self.codec, handler) };
+        Consumer::new(settings, self.sources, guarantee, None).unable_to_stop_lanes()
+    }
+
+    /// Marks the message done, then runs the handler: **never repeated**, but a crash or an error
+    /// loses the message.
+    pub fn at_most_once<T: Send + 'static>(
+        self,
+        store: impl DedupStore,
+        handler: impl Handler<T>,
+    ) -> Consumer
+    where
+        C: Codec<T>,
+    {
+        let settings = Arc::new(self.settings);
+        let (ledger, service) = Ledger::new(Arc::new(store));
+        let runner = Runner::new(settings.clone(), self.codec, handler);
+        let guarantee = AtMostOnce { runner, ledger: ledger.clone() };
+        Consumer::new(settings, self.sources, guarantee, Some((ledger, service)))
+            .unable_to_stop_lanes()
+    }
+}

@@ -1,0 +1,130 @@
+//! What a user builds and runs.
+
+mod builder;
+mod settings;
+mod status;
+
+use std::sync::Arc;
+
+use futures_util::future::BoxFuture;
+use tokio::sync::watch;
+use tracing::Instrument;
+
+pub use self::builder::ConsumerBuilder;
+pub(crate) use self::settings::Settings;
+pub use self::status::{Counts, Handle, Problem, Status};
+use crate::guarantee::{Guarantee, Ledger};
+use crate::pipeline::{self, Parts};
+use crate::source::MessageSource;
+use crate::{Error, Id};
+
+#[derive(Default)]
+struct Sources {
+    all: Vec<(Box<dyn MessageSource>, Option<Id>)>,
+    id: Option<Id>,
+}
+
+/// One handler on one or more sources, under one guarantee. A process can run several.
+#[must_use = "a consumer does nothing until `.run_until(…).await`"]
+pub struct Consumer {
+    settings: Arc<Settings>,
+    sources: Sources,
+    guarantee: Arc<dyn Guarantee>,
+    ledger: Option<(Ledger, BoxFuture<'static, ()>)>,
+    can_stop_lanes: bool,
+    status: watch::Sender<Status>,
+}
+
+impl Consumer {
+    /// Starts to build the consumer with this name.
+    ///
+    /// The name is part of every dedup key, and names the broker's group and dead letters. Processes
+    /// with one name share the work. Under a new name, every message is new.
+    pub fn builder(name: impl Into<String>) -> ConsumerBuilder {
+        ConsumerBuilder::new(name.into())
+    }
+
+    fn new(
+        settings: Arc<Settings>,
+        sources: Sources,
+        guarantee: impl Guarantee,
+        ledger: Option<(Ledger, BoxFuture<'static, ()>)>,
+    ) -> Self {
+        let (guarantee, status) = (Arc::new(guarantee), watch::Sender::default());
+        Self { settings, sources, guarantee, ledger, can_stop_lanes: true, status }
+    }
+
+    fn unable_to_stop_lanes(self) -> Self {
+        Self { can_stop_lanes: false, ..self }
+    }
+
+    /// A handle that shows how the consumer is doing while it runs.
+    pub fn handle(&self) -> Handle {
+        Handle(self.status.subscribe())
+    }
+
+    /// Runs until `shutdown` resolves, then lets running handlers finish, settles their messages and
+    /// gives back the rest. It also returns once finite sources have been handled to their end.
+    ///
+    /// A wrong setting, address or password is an error at the start. A server that is lost later
+    /// is waited for. Dropping the future is as safe as a crash.
+    pub async fn run_until(self, shutdown: impl Future<Output = ()>) -> Result<(), Error> {
+        let span = tracing::info_span!("consumer", name = self.settings.name);
+        let _stopped = ShowStopped(self.status.clone());
+        pipeline::run(self.into_parts().map_err(Error::Config)?, shutdown).instrument(span).await
+    }
+
+    fn into_parts(self) -> Result<Parts, String> {
+        let Self { settings, sources, guarantee, ledger, can_stop_lanes, status } = self;
+        if sources.all.is_empty() {
+            return Err("the consumer has no source; add one with `.source(…)`".to_owned());
+        }
+        if settings.stop_lane_after_park && !can_stop_lanes {
+            return Err(
+                "`stop_lane_after_park` needs the transactional or the leased guarantee".to_owned()
+            );
+        }
+        settings.check(sources.all.iter().filter_map(|(source, _)| source.longest_hold()).min())?;
+        let with_id = |(source, own): (_, Option<Id>)| {
+            let id = own.or(sources.id.clone()).ok_or(
+                "the consumer does not know where a message's id is; \
+                 say so, as in `.id(Id::json(\"/messageId\"))`",
+            )?;
+            id.check().map(|()| (source, id))
+        };
+        let sources = sources.all.into_iter().map(with_id).collect::<Result<_, _>>()?;
+        Ok(Parts { settings, sources, guarantee, ledger, status })
+    }
+}
+
+struct ShowStopped(watch::Sender<Status>);
+
+impl Drop for ShowStopped {
+    fn drop(&mut self) {
+        self.0.send_modify(|status| status.is_running = false);
+    }
+}
+
+/// Resolves at SIGTERM or Ctrl-C. It listens from the moment it is called.
+///
+/// # Panics
+///
+/// Outside a tokio runtime, or if the system refuses the signal handlers.
+pub fn shutdown_signal() -> impl Future<Output = ()> {
+    #[cfg(unix)]
+    let (interrupt, terminate) = {
+        use tokio::signal::unix::{SignalKind, signal};
+        (signal(SignalKind::interrupt()), signal(SignalKind::terminate()))
+    };
+    #[cfg(windows)]
+    let (interrupt, terminate) =
+        (tokio::signal::windows::ctrl_c(), tokio::signal::windows::ctrl_close());
+    let mut interrupt = interrupt.expect("the system refused a handler for Ctrl-C");
+    let mut terminate = terminate.expect("the system refused a handler for SIGTERM");
+    async move {
+        tokio::select! {
+            _ = interrupt.recv() => {}
+            _ = terminate.recv() => {}
+        }
+    }
+}

@@ -1,0 +1,132 @@
+//! A consumer's settings, their defaults, and the ones that are refused.
+
+use std::fmt;
+use std::sync::{Arc, LazyLock};
+use std::time::Duration;
+
+use tokio::sync::Mutex;
+
+use crate::identity::MAX_NAME_BYTES;
+use crate::scheduler::{Backoff, Load};
+use crate::source::Delivery;
+use crate::{Content, Lanes};
+
+const SHORTEST_LEASE: Duration = Duration::from_millis(100);
+/// Keeps every deadline within what clocks and stores can hold.
+const LONGEST_SPAN: Duration = Duration::from_hours(100 * 365 * 24);
+
+/// Held by the message that runs alone, so that two consumers' suspects never overlap.
+static SOLITUDE: LazyLock<Arc<Mutex<()>>> = LazyLock::new(Arc::default);
+
+type RetentionRule = dyn Fn(&Delivery) -> Option<Duration> + Send + Sync;
+
+pub(crate) struct Settings {
+    pub(crate) name: String,
+    pub(crate) deduplicates: bool,
+    pub(crate) lanes: Lanes,
+    pub(crate) fingerprint: Option<Content>,
+    pub(crate) retention: Duration,
+    pub(crate) retention_rule: Option<Box<RetentionRule>>,
+    pub(crate) concurrency: Option<usize>,
+    pub(crate) max_attempts: u32,
+    pub(crate) backoff: Backoff,
+    pub(crate) handler_timeout: Duration,
+    pub(crate) lease: Duration,
+    pub(crate) drain: Duration,
+    pub(crate) buffer: Load,
+    pub(crate) max_body_bytes: usize,
+    pub(crate) group_commit: bool,
+    pub(crate) stop_lane_after_park: bool,
+    pub(crate) park_unknown_outcomes: bool,
+    pub(crate) brake: bool,
+    pub(crate) solitude: Arc<Mutex<()>>,
+}
+
+impl Settings {
+    pub(super) fn new(name: String) -> Self {
+        Self {
+            name,
+            deduplicates: true,
+            lanes: Lanes::default(),
+            fingerprint: None,
+            retention: Duration::from_hours(24),
+            retention_rule: None,
+            concurrency: None,
+            max_attempts: 5,
+            backoff: Backoff::millis(200, 30_000),
+            handler_timeout: Duration::from_secs(30),
+            lease: Duration::from_secs(10),
+            drain: Duration::from_secs(20),
+            buffer: Load { messages: 10_000, bytes: 64 << 20 },
+            max_body_bytes: 128 << 20,
+            group_commit: true,
+            stop_lane_after_park: false,
+            park_unknown_outcomes: false,
+            brake: true,
+            solitude: SOLITUDE.clone(),
+        }
+    }
+
+    /// How long a failing message is held: every wait, and one attempt that times out.
+    fn retry_schedule(&self) -> Duration {
+        self.backoff.total(self.max_attempts).saturating_add(self.handler_timeout)
+    }
+
+    pub(crate) fn retention_of(&self, delivery: &Delivery) -> Duration {
+        let own = self.retention_rule.as_ref().and_then(|rule| rule(delivery));
+        own.map_or(self.retention, |own| own.max(self.retry_schedule()).min(LONGEST_SPAN))
+    }
+
+    /// `longest_hold` is the strictest of the sources' limits.
+    pub(super) fn check(&self, longest_hold: Option<Duration>) -> Result<(), String> {
+        let name = &self.name;
+        let spans =
+            [self.retention, self.backoff.longest, self.handler_timeout, self.lease, self.drain];
+        let schedule = self.retry_schedule();
+        let shorten = "lower `max_attempts`, `backoff` or `handler_timeout`";
+        let refusal = if name.trim().is_empty()
+            || name.len() > MAX_NAME_BYTES
+            || name.contains(char::is_control)
+        {
+            format!("a consumer's name must be 1 to {MAX_NAME_BYTES} bytes of printable text")
+        } else if self.concurrency == Some(0) {
+            "`concurrency` is 0, so nothing would run; set 1 or more".to_owned()
+        } else if self.max_attempts == 0 {
+            "`max_attempts` is 0, so nothing would run; set 1 or more".to_owned()
+        } else if self.buffer.messages == 0 || self.buffer.bytes == 0 {
+            "the `buffer` has no room, so nothing would run; set 1 or more".to_owned()
+        } else if self.handler_timeout.is_zero() {
+            "`handler_timeout` is 0, so every attempt would fail; set a longer one".to_owned()
+        } else if self.lease < SHORTEST_LEASE {
+            format!(
+                "a `lease` of {:?} cannot keep others out; set {SHORTEST_LEASE:?} or more",
+                self.lease
+            )
+        } else if self.backoff.first > self.backoff.longest {
+            "the first `backoff` is above the longest; swap them".to_owned()
+        } else if spans.iter().any(|span| *span > LONGEST_SPAN) {
+            "a duration is over 100 years; set a shorter one".to_owned()
+        } else if self.deduplicates && self.retention < schedule {
+            format!(
+                "retries can take {schedule:?}, but the store would forget a message after {:?}; \
+                 raise `retention`, or {shorten}",
+                self.retention
+            )
+        } else if let Some(hold) = longest_hold.filter(|hold| *hold < schedule) {
+            format!(
+                "retries can take {schedule:?}, but a broker takes a delivery back after {hold:?}; \
+                 {shorten}, or raise the broker's limit and tell its source"
+            )
+        } else {
+            self.lanes.check()?;
+            return self.fingerprint.iter().try_for_each(Content::check);
+        };
+        Err(refusal)
+    }
+}
+
+impl fmt::Debug for Settings {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Settings").field("name", &self.name).finish_non_exhaustive()
+    }
+}

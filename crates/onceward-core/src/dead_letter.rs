@@ -1,0 +1,240 @@
+use std::fmt;
+use std::time::{SystemTime, UNIX_EPOCH};
+
+use crate::source::Delivery;
+use crate::{Envelope, Key};
+
+const PREFIX: &str = "onceward-";
+const CONSUMER: &str = "onceward-consumer";
+const KEY: &str = "onceward-key";
+const ROUND: &str = "onceward-round";
+const ORIGIN: [&str; 4] =
+    ["onceward-broker", "onceward-origin", "onceward-partition", "onceward-offset"];
+
+/// Error text is cut to this many bytes, so that a letter always fits where its message did.
+const MAX_ERROR_BYTES: usize = 1024;
+
+/// Why a message was parked.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Reason {
+    /// Its id is missing, blank, ambiguous or too long.
+    NoId,
+    /// Its body is empty, malformed or nested too deeply.
+    Undecodable,
+    /// Its body is over the size limit.
+    TooLarge,
+    /// The handler called the error permanent.
+    Rejected,
+    /// The handler failed at its last attempt.
+    Failed,
+    /// The handler panicked at its last attempt.
+    Panicked,
+    /// The handler timed out at its last attempt.
+    TimedOut,
+    /// The process kept dying while it ran nothing but this message.
+    Crashed,
+    /// An earlier attempt may have had its effect, and the consumer is set not to risk another.
+    OutcomeUnknown,
+    /// Its id was seen before with other content.
+    Conflict,
+    /// It is a copy of a message that is parked.
+    CopyOfParked,
+}
+
+impl Reason {
+    /// The name in the `onceward-reason` header.
+    pub fn as_str(self) -> &'static str {
+        match self {
+            Self::NoId => "no-id",
+            Self::Undecodable => "undecodable",
+            Self::TooLarge => "too-large",
+            Self::Rejected => "rejected",
+            Self::Failed => "failed",
+            Self::Panicked => "panicked",
+            Self::TimedOut => "timed-out",
+            Self::Crashed => "crashed",
+            Self::OutcomeUnknown => "outcome-unknown",
+            Self::Conflict => "conflict",
+            Self::CopyOfParked => "copy-of-parked",
+        }
+    }
+
+    /// Whether the trouble is in the message itself, so that the store is left untouched.
+    pub(crate) fn is_bad_input(self) -> bool {
+        matches!(self, Self::NoId | Self::Undecodable | Self::TooLarge)
+    }
+}
+
+impl fmt::Display for Reason {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(self.as_str())
+    }
+}
+
+/// The decision to park a message.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(crate) struct Parking {
+    pub(crate) reason: Reason,
+    pub(crate) error: String,
+    pub(crate) attempts: u32,
+    /// The round that ends here. A replay of the letter starts the next.
+    pub(crate) round: u32,
+}
+
+impl Parking {
+    /// For a message that no handler ran on.
+    pub(crate) fn unrun(reason: Reason, error: impl fmt::Display, round: u32) -> Self {
+        Self { reason, error: clean(&error.to_string()), attempts: 0, round }
+    }
+}
+
+/// Makes error text safe for a header, a database column or a terminal, and bounds it.
+pub(crate) fn clean(text: &str) -> String {
+    text[..text.floor_char_boundary(MAX_ERROR_BYTES)].replace(char::is_control, " ")
+}
+
+/// A parked message, with why it was parked.
+#[derive(Clone, Debug)]
+pub struct DeadLetter {
+    delivery: Delivery,
+    consumer: String,
+    key: Option<Key>,
+    parking: Parking,
+    parked_at: SystemTime,
+}
+
+impl DeadLetter {
+    pub(crate) fn of(
+        consumer: &str,
+        delivery: Delivery,
+        key: Option<Key>,
+        parking: Parking,
+    ) -> Self {
+        Self { delivery, consumer: consumer.to_owned(), key, parking, parked_at: SystemTime::now() }
+    }
+
+    /// A letter for a delivery that never reached a handler, for testing a source.
+    pub fn new(consumer: &str, delivery: Delivery, reason: Reason, error: &str) -> Self {
+        Self::of(consumer, delivery, None, Parking::unrun(reason, error, 0))
+    }
+
+    /// The delivery as it arrived.
+    pub fn delivery(&self) -> &Delivery {
+        &self.delivery
+    }
+
+    /// Why it was parked.
+    pub fn reason(&self) -> Reason {
+        self.parking.reason
+    }
+
+    /// The last error: at most 1,024 bytes on one line. It can quote the payload.
+    pub fn error(&self) -> &str {
+        &self.parking.error
+    }
+
+    /// How many attempts it spent.
+    pub fn attempts(&self) -> u32 {
+        self.parking.attempts
+    }
+
+    /// Whether a header belongs to an earlier parking, and so gives way to [`Self::headers`].
+    pub fn replaces(name: &[u8]) -> bool {
+        name.starts_with(PREFIX.as_bytes())
+    }
+
+    /// The headers that the letter adds to the original's.
+    pub fn headers(&self) -> Vec<(&'static str, String)> {
+        let parked_at = self.parked_at.duration_since(UNIX_EPOCH).unwrap_or_default();
+        let mut headers = vec![
+            ("onceward-version", "1".to_owned()),
+            (CONSUMER, self.consumer.clone()),
+            ("onceward-reason", self.reason().to_string()),
+            ("onceward-error", self.error().to_owned()),
+            ("onceward-attempts", self.attempts().to_string()),
+            ("onceward-parked-at", parked_at.as_millis().to_string()),
+            (ROUND, self.parking.round.saturating_add(1).to_string()),
+        ];
+        headers.extend(self.key.iter().map(|key| (KEY, key.to_string())));
+        let origin = ORIGIN.into_iter().zip(self.first_origin());
+        headers.extend(origin.filter_map(|(name, value)| Some((name, value?))));
+        headers
+    }
+
+    /// A replay that is parked again keeps the origin of its first letter.
+    fn first_origin(&self) -> [Option<String>; 4] {
+        let Delivery { envelope, origin, .. } = &self.delivery;
+        if Replay::read(envelope, &self.consumer).is_some() {
+            return ORIGIN.map(|name| envelope.header_text(name).map(clean));
+        }
+        [
+            Some(origin.broker.to_owned()),
+            Some(origin.name.to_string()),
+            origin.partition.map(|partition| partition.to_string()),
+            origin.offset.map(|offset| offset.to_string()),
+        ]
+    }
+
+    /// The letter as a message. Sending this back to its consumer replays it.
+    pub fn to_envelope(&self) -> Envelope {
+        let mut original = self.delivery.envelope.clone();
+        original.headers.retain(|header| !Self::replaces(&header.name));
+        let headers = self.headers().into_iter();
+        headers.fold(original, |envelope, (name, value)| envelope.with_header(name, value))
+    }
+}
+
+/// What marks a message as the replay of one of this consumer's dead letters.
+pub(crate) struct Replay {
+    pub(crate) round: u32,
+    pub(crate) key: Option<Key>,
+}
+
+impl Replay {
+    pub(crate) fn read(envelope: &Envelope, consumer: &str) -> Option<Self> {
+        if envelope.header_text(CONSUMER)? != consumer {
+            return None;
+        }
+        Some(Self {
+            round: envelope.header_text(ROUND)?.parse().ok()?,
+            key: envelope.header_text(KEY).and_then(|key| Key::parse(consumer, key)),
+        })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::source::{Origin, Receipt, Redelivery};
+
+    fn letter(envelope: Envelope, topic: &str, error: &str) -> Envelope {
+        let origin = Origin::new("log", topic).at(2, 7);
+        let receipt = Receipt { stream: 0, position: 0 };
+        let delivery = Delivery::new(envelope, origin, Redelivery::No, receipt);
+        DeadLetter::new("billing", delivery, Reason::Failed, error).to_envelope()
+    }
+
+    #[test]
+    fn error_text_is_cut_on_a_character_boundary_and_loses_control_characters() {
+        assert_eq!(clean(&"€".repeat(400_000)), "€".repeat(341));
+        assert_eq!(clean("a\0b\n\u{1b}[2J"), "a b  [2J");
+    }
+
+    #[test]
+    fn parking_again_replaces_the_diagnostics_and_keeps_the_first_origin() {
+        let first = letter(Envelope::new("body").with_header("own", "kept"), "orders", "one");
+        let second = letter(first.clone(), "billing.replay", "two");
+        assert_eq!(second.headers.len(), first.headers.len());
+        assert_eq!(second.header_text("onceward-error"), Some("two"));
+        assert_eq!(second.header_text("onceward-origin"), Some("orders"));
+        assert_eq!(second.header_text("own"), Some("kept"));
+    }
+
+    #[test]
+    fn another_consumers_letter_is_no_replay() {
+        let letter = letter(Envelope::new("body"), "orders", "");
+        assert_eq!(Replay::read(&letter, "billing").map(|replay| replay.round), Some(1));
+        assert!(Replay::read(&letter, "alerting").is_none());
+    }
+}

@@ -1,0 +1,48 @@
+//! Claim, mark done, then run.
+
+use async_trait::async_trait;
+use tokio_util::sync::CancellationToken;
+
+use super::attempt::Verdict;
+use super::{Guarantee, Job, Ledger, Outcome, Report, Runner};
+use crate::store::Change;
+use crate::{Codec, Handler};
+
+pub(crate) struct AtMostOnce<T, C, H> {
+    pub(crate) runner: Runner<T, C, H>,
+    pub(crate) ledger: Ledger,
+}
+
+#[async_trait]
+impl<T: Send + 'static, C: Codec<T>, H: Handler<T>> Guarantee for AtMostOnce<T, C, H> {
+    async fn run(&self, jobs: Vec<Job>, cancel: &CancellationToken) -> Report {
+        Report::of_each(jobs, |job| self.run_one(job, cancel)).await
+    }
+}
+
+impl<T: Send + 'static, C: Codec<T>, H: Handler<T>> AtMostOnce<T, C, H> {
+    async fn run_one(&self, job: Job, cancel: &CancellationToken) -> Outcome {
+        let Self { runner, ledger } = self;
+        let message = match runner.decode(&job) {
+            Ok(Ok(message)) => message,
+            Ok(Err(parking)) | Err(parking) => return Outcome::Park(parking),
+        };
+        let claim = job.claim(runner.settings.lease);
+        if let Err(outcome) = job.acquired(ledger.claim(claim.clone()).await) {
+            return outcome;
+        }
+        if !ledger.update(claim.update(Change::Complete)).await {
+            return Outcome::LeaseLost;
+        }
+        let handle = |message| runner.handler.handle(message);
+        let error = match runner.attempt(&job, Ok(message), cancel, handle).await {
+            Verdict::Applied => return Outcome::Applied,
+            Verdict::AlreadyApplied => return Outcome::Duplicate,
+            Verdict::Failed(failure) => failure.error,
+            Verdict::DependencyDown => "a dependency is down".to_owned(),
+            Verdict::Cancelled => "the consumer shut down".to_owned(),
+        };
+        tracing::error!(key = %claim.key, error, "a message failed and will not run again");
+        Outcome::Dropped
+    }
+}

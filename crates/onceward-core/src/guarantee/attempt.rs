@@ -1,0 +1,123 @@
+//! Decodes a message and runs the handler once, whatever either of them does.
+
+use std::marker::PhantomData;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::Arc;
+use std::time::Duration;
+
+use futures_util::FutureExt;
+use tokio_util::sync::CancellationToken;
+
+use super::Job;
+use crate::consumer::Settings;
+use crate::dead_letter::{Parking, clean};
+use crate::handler::{Kind, panic_text};
+use crate::{BoxError, Codec, HandlerError, Message, Reason};
+
+/// How one call of the handler ended.
+#[derive(Debug)]
+pub(super) enum Verdict {
+    Applied,
+    AlreadyApplied,
+    Failed(Failure),
+    DependencyDown,
+    Cancelled,
+}
+
+#[derive(Debug)]
+pub(super) struct Failure {
+    /// What it is parked as, if this was its last attempt.
+    pub(super) reason: Reason,
+    pub(super) error: String,
+    pub(super) delay: Option<Duration>,
+    pub(super) outcome_unknown: bool,
+    /// The handler's own error, unless it was cut off.
+    pub(super) cause: Option<BoxError>,
+}
+
+impl Failure {
+    pub(super) fn new(reason: Reason, error: &str) -> Self {
+        let outcome_unknown = matches!(reason, Reason::Panicked | Reason::TimedOut);
+        Self { reason, error: clean(error), delay: None, outcome_unknown, cause: None }
+    }
+}
+
+/// A message, or why its body could not be decoded.
+pub(super) type Decoded<T> = Result<Message<T>, Parking>;
+
+/// The user's codec and handler.
+pub(crate) struct Runner<T, C, H> {
+    pub(super) settings: Arc<Settings>,
+    pub(super) handler: H,
+    codec: C,
+    payload: PhantomData<fn() -> T>,
+}
+
+impl<T, C: Codec<T>, H> Runner<T, C, H> {
+    pub(crate) fn new(settings: Arc<Settings>, codec: C, handler: H) -> Self {
+        Self { settings, handler, codec, payload: PhantomData }
+    }
+
+    /// An error means "park it without asking the store". Where a park stops the lane the store
+    /// must be asked, to see the replay succeed, so there the failure waits for [`Self::attempt`].
+    pub(super) fn decode(&self, job: &Job) -> Result<Decoded<T>, Parking> {
+        let decode = AssertUnwindSafe(|| self.codec.decode(&job.arrival.delivery.envelope));
+        let payload = catch_unwind(decode)
+            .unwrap_or_else(|panic| {
+                Err(format!("the codec panicked: {}", panic_text(&*panic)).into())
+            })
+            .map_err(|error| Parking::unrun(Reason::Undecodable, error, job.identity.round));
+        match payload {
+            Ok(payload) => Ok(Ok(Message::new(payload, job.arrival.clone(), job.identity.clone()))),
+            Err(parking) if self.settings.stop_lane_after_park && job.arrival.lane.is_some() => {
+                Ok(Err(parking))
+            }
+            Err(parking) => Err(parking),
+        }
+    }
+
+    pub(super) async fn attempt<F: Future<Output = Result<(), HandlerError>>>(
+        &self,
+        job: &Job,
+        message: Decoded<T>,
+        cancel: &CancellationToken,
+        handle: impl FnOnce(Message<T>) -> F,
+    ) -> Verdict {
+        let message = match message {
+            Ok(message) => message,
+            Err(parking) => return Verdict::Failed(Failure::new(parking.reason, &parking.error)),
+        };
+        let limit = self.settings.handler_timeout;
+        // The call is inside, since a handler can panic before it returns its future.
+        let call = AssertUnwindSafe(async { handle(message).await }).catch_unwind();
+        let failure = match cancel.run_until_cancelled(tokio::time::timeout(limit, call)).await {
+            None => return Verdict::Cancelled,
+            Some(Ok(Ok(Ok(())))) => return Verdict::Applied,
+            Some(Ok(Ok(Err(error)))) => return judge(job, error),
+            Some(Ok(Err(panic))) => Failure::new(
+                Reason::Panicked,
+                &format!("the handler panicked: {}", panic_text(&*panic)),
+            ),
+            Some(Err(_)) => {
+                Failure::new(Reason::TimedOut, &format!("the handler ran for over {limit:?}"))
+            }
+        };
+        Verdict::Failed(failure)
+    }
+}
+
+fn judge(job: &Job, error: HandlerError) -> Verdict {
+    let failure = Failure::new(Reason::Failed, &error.to_string());
+    let failure = match error.kind {
+        Kind::AlreadyApplied => return Verdict::AlreadyApplied,
+        Kind::DependencyDown if !job.dependency_is_up => {
+            tracing::warn!(key = %job.identity.key, error = failure.error, "a dependency is down");
+            return Verdict::DependencyDown;
+        }
+        Kind::DependencyDown => failure,
+        Kind::Retry(delay) => Failure { delay, ..failure },
+        Kind::OutcomeUnknown => Failure { outcome_unknown: true, ..failure },
+        Kind::Permanent => Failure { reason: Reason::Rejected, ..failure },
+    };
+    Verdict::Failed(Failure { cause: Some(error.cause), ..failure })
+}

@@ -1,0 +1,37 @@
+//! Onceward's pipeline, and the traits that brokers and stores implement.
+//!
+//! Services depend on the `onceward` crate, which re-exports this one beside the adapters. This
+//! crate names no broker and no database.
+
+mod codec;
+mod consumer;
+mod dead_letter;
+mod envelope;
+mod error;
+mod guarantee;
+mod handler;
+mod identity;
+mod json;
+mod message;
+mod pipeline;
+mod publisher;
+mod scheduler;
+
+pub mod memory;
+pub mod source;
+pub mod store;
+
+pub use async_trait::async_trait;
+pub use bytes::Bytes;
+
+pub use crate::codec::{Codec, Json, Raw};
+pub use crate::consumer::{
+    Consumer, ConsumerBuilder, Counts, Handle, Problem, Status, shutdown_signal,
+};
+pub use crate::dead_letter::{DeadLetter, Reason};
+pub use crate::envelope::{Envelope, Header, HeaderValue};
+pub use crate::error::{BoxError, Error, redact_url};
+pub use crate::handler::{Handler, HandlerError, TransactionalHandler};
+pub use crate::identity::{Content, Id, Key, Lanes};
+pub use crate::message::Message;
+pub use crate::publisher::{Outgoing, Publisher};

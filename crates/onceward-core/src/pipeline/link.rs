@@ -1,0 +1,110 @@
+//! The pipeline's end of one subscription.
+
+use std::sync::Arc;
+use std::task::{Context, Poll};
+
+use futures_util::FutureExt;
+use futures_util::future::BoxFuture;
+use tokio::sync::mpsc;
+use tokio_util::task::AbortOnDropHandle;
+
+use crate::source::{Event, Receipt, Revocation, Room, Subscription};
+use crate::{Error, Id};
+
+pub(super) struct Link {
+    pub(super) subscription: Arc<dyn Subscription>,
+    pub(super) id: Id,
+    pub(super) is_connected: bool,
+    pub(super) has_ended: bool,
+    /// Kept until their streams' work has stopped.
+    pub(super) revocations: Vec<Revocation>,
+    unsent: Settlement,
+    receiving: Option<Receiving>,
+    settlements: mpsc::UnboundedSender<Settlement>,
+    settler: AbortOnDropHandle<()>,
+}
+
+struct Receiving {
+    had_room: bool,
+    event: BoxFuture<'static, Result<Event, Error>>,
+}
+
+#[derive(Default)]
+struct Settlement {
+    receipts: Vec<Receipt>,
+    /// Dropped once the receipts are settled.
+    revocations: Vec<Revocation>,
+}
+
+impl Link {
+    pub(super) fn new(subscription: Arc<dyn Subscription>, id: Id) -> Self {
+        let (settlements, waiting) = mpsc::unbounded_channel();
+        let settler = tokio::spawn(settle_then_close(subscription.clone(), waiting));
+        Self {
+            subscription,
+            id,
+            is_connected: true,
+            has_ended: false,
+            revocations: Vec::new(),
+            unsent: Settlement::default(),
+            receiving: None,
+            settlements,
+            settler: AbortOnDropHandle::new(settler),
+        }
+    }
+
+    pub(super) fn poll_event(
+        &mut self,
+        room: Room,
+        context: &mut Context<'_>,
+    ) -> Poll<Result<Event, Error>> {
+        if self.has_ended {
+            return Poll::Pending;
+        }
+        self.receiving.take_if(|receiving| receiving.had_room == room.is_empty());
+        let receiving = self.receiving.get_or_insert_with(|| {
+            let subscription = self.subscription.clone();
+            let event = async move { subscription.receive(room).await }.boxed();
+            Receiving { had_room: !room.is_empty(), event }
+        });
+        let event = receiving.event.poll_unpin(context);
+        self.receiving.take_if(|_| event.is_ready());
+        event
+    }
+
+    pub(super) fn settle(&mut self, receipt: Receipt) {
+        self.unsent.receipts.push(receipt);
+    }
+
+    pub(super) fn stopped(&mut self, stream: u64) {
+        let stopped = self.revocations.extract_if(.., |revocation| revocation.stream() == stream);
+        self.unsent.revocations.extend(stopped);
+    }
+
+    pub(super) fn flush(&mut self) {
+        if !self.unsent.receipts.is_empty() || !self.unsent.revocations.is_empty() {
+            // Fails only if the source panicked, which `close` passes on.
+            self.has_ended |= self.settlements.send(std::mem::take(&mut self.unsent)).is_err();
+        }
+    }
+
+    pub(super) fn close(self) -> impl Future<Output = ()> {
+        self.settler.map(super::resume_panic)
+    }
+}
+
+async fn settle_then_close(
+    subscription: Arc<dyn Subscription>,
+    mut waiting: mpsc::UnboundedReceiver<Settlement>,
+) {
+    while let Some(mut settlement) = waiting.recv().await {
+        while let Ok(more) = waiting.try_recv() {
+            settlement.receipts.extend(more.receipts);
+            settlement.revocations.extend(more.revocations);
+        }
+        if !settlement.receipts.is_empty() {
+            subscription.settle(&settlement.receipts).await;
+        }
+    }
+    subscription.close().await;
+}

@@ -1,0 +1,30 @@
+use async_trait::async_trait;
+
+use crate::{Envelope, Error};
+
+/// A message on its way to a topic or queue.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Outgoing {
+    /// The topic, or the routing key.
+    pub destination: String,
+    /// What to send.
+    pub envelope: Envelope,
+}
+
+impl Outgoing {
+    /// Addresses an envelope.
+    pub fn new(destination: impl Into<String>, envelope: Envelope) -> Self {
+        Self { destination: destination.into(), envelope }
+    }
+}
+
+/// Sends messages to a broker.
+#[async_trait]
+pub trait Publisher: Send + Sync + 'static {
+    /// Sends the messages in order and returns one result for each.
+    ///
+    /// `Ok` means that the broker has stored the message. An error means that it may not have:
+    /// send it again under the same id.
+    async fn publish(&self, messages: &[Outgoing]) -> Vec<Result<(), Error>>;
+}

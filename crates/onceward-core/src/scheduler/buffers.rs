@@ -1,0 +1,131 @@
+//! How much each source may deliver, and which of its streams must pause.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use tokio::time::Instant;
+
+use super::StreamId;
+use super::queue::Slot;
+use crate::message::Arrival;
+use crate::source::Room;
+
+/// An amount of held messages.
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) struct Load {
+    pub(crate) messages: usize,
+    pub(crate) bytes: usize,
+}
+
+impl Load {
+    fn plus(self, other: Self) -> Self {
+        Self { messages: self.messages + other.messages, bytes: self.bytes + other.bytes }
+    }
+}
+
+#[derive(Debug, Default)]
+pub(super) struct Stream {
+    pub(super) applied: usize,
+    pub(super) revoked: bool,
+    held: Load,
+    shortest_retention: Option<Duration>,
+    /// Set while it is paused for filling the buffer: how far it must drain.
+    resume_at: Option<usize>,
+    paused: bool,
+}
+
+#[derive(Debug)]
+pub(super) struct Buffers {
+    limit: Load,
+    streams: BTreeMap<StreamId, Stream>,
+}
+
+impl Buffers {
+    pub(super) fn new(limit: Load) -> Self {
+        Self { limit, streams: BTreeMap::new() }
+    }
+
+    pub(super) fn stream(&mut self, id: StreamId) -> &mut Stream {
+        self.streams.entry(id).or_default()
+    }
+
+    pub(super) fn add(&mut self, id: StreamId, arrival: &Arrival) {
+        let stream = self.stream(id);
+        stream.held =
+            stream.held.plus(Load { messages: 1, bytes: arrival.delivery.envelope.size() });
+        if let Ok(identity) = &arrival.identity {
+            let shortest = stream.shortest_retention.get_or_insert(identity.retention);
+            *shortest = identity.retention.min(*shortest);
+        }
+    }
+
+    pub(super) fn remove(&mut self, slot: &Slot) {
+        let held = &mut self.stream(slot.stream).held;
+        held.messages -= 1;
+        held.bytes -= slot.arrival.delivery.envelope.size();
+    }
+
+    /// Forgets a revoked stream once it holds nothing, and says whether it did.
+    pub(super) fn close_if_stopped(&mut self, id: StreamId) -> bool {
+        let stream = self.stream(id);
+        stream.revoked && stream.held.messages == 0 && self.streams.remove(&id).is_some()
+    }
+
+    /// Flowing streams may fill half of what the paused ones leave, so that pausing a stuck stream
+    /// always makes room for the rest.
+    pub(super) fn room(&self, source: usize) -> Room {
+        let (mut paused, mut flowing) = (Load::default(), Load::default());
+        for (_, stream) in self.streams.iter().filter(|(id, _)| id.source == source) {
+            let sum = if stream.paused { &mut paused } else { &mut flowing };
+            *sum = sum.plus(stream.held);
+        }
+        let left = |part: fn(Load) -> usize| {
+            part(self.limit).saturating_sub(part(paused)).div_ceil(2).saturating_sub(part(flowing))
+        };
+        Room::new(left(|load| load.messages), left(|load| load.bytes))
+    }
+
+    /// Returns the streams to pause or resume. `starving` means that more work could start, but
+    /// nothing held is able to.
+    pub(super) fn rebalance<'a>(
+        &mut self,
+        slots: impl Iterator<Item = &'a Slot>,
+        starving: bool,
+        now: Instant,
+    ) -> Vec<(StreamId, bool)> {
+        if starving && let Some(hog) = self.hog() {
+            let stream = self.stream(hog);
+            stream.resume_at = Some(stream.held.messages / 4);
+        }
+        let mut oldest = BTreeMap::new();
+        for slot in slots {
+            let arrived = oldest.entry(slot.stream).or_insert(slot.arrived);
+            *arrived = slot.arrived.min(*arrived);
+        }
+        let mut changes = Vec::new();
+        for (id, stream) in &mut self.streams {
+            stream.resume_at.take_if(|resume_at| stream.held.messages <= *resume_at);
+            // A crash brings back all that finished after the oldest message, and the store must
+            // still know them then.
+            let nears_retention = (oldest.get(id).zip(stream.shortest_retention))
+                .is_some_and(|(arrived, retention)| now - *arrived >= retention / 2);
+            let paused = nears_retention || stream.resume_at.is_some();
+            if paused != stream.paused {
+                stream.paused = paused;
+                changes.push((*id, paused));
+            }
+        }
+        changes
+    }
+
+    fn hog(&self) -> Option<StreamId> {
+        let flowing = self.streams.iter().filter(|(_, stream)| !stream.paused);
+        let in_full_source = flowing.filter(|(id, _)| self.room(id.source).is_empty());
+        let share = |held: Load| {
+            let messages = held.messages as f64 / self.limit.messages as f64;
+            messages.max(held.bytes as f64 / self.limit.bytes as f64)
+        };
+        let largest = in_full_source.max_by(|a, b| share(a.1.held).total_cmp(&share(b.1.held)));
+        largest.map(|(id, _)| *id)
+    }
+}

@@ -1,0 +1,381 @@
+//! Decides what starts, waits, is retried, parked and settled. It takes `now` and does no I/O:
+//! events go in through its methods, and [`Action`]s come out.
+
+mod backoff;
+mod buffers;
+mod gates;
+mod group_size;
+mod queue;
+mod start;
+
+use std::cmp::Reverse;
+use std::collections::{BinaryHeap, VecDeque};
+use std::sync::Arc;
+use std::time::Duration;
+
+use tokio::time::Instant;
+
+pub(crate) use self::backoff::Backoff;
+use self::buffers::Buffers;
+pub(crate) use self::buffers::Load;
+use self::gates::Gates;
+use self::group_size::GroupSize;
+use self::queue::Queue;
+use crate::consumer::Settings;
+use crate::dead_letter::Parking;
+use crate::guarantee::{Capacity, Job, Outcome, Report};
+use crate::message::Arrival;
+use crate::source::{Receipt, Room};
+use crate::store::Owner;
+use crate::{Counts, Problem, Reason};
+
+const HOUSEKEEPING: Duration = Duration::from_millis(250);
+const BUSY_POLL: Backoff = Backoff::millis(50, 500);
+const STOPPED_LANE_POLL: Duration = Duration::from_secs(1);
+
+slotmap::new_key_type! {
+    /// Names a held delivery.
+    pub(crate) struct Ticket;
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) struct StreamId {
+    pub(crate) source: usize,
+    pub(crate) stream: u64,
+}
+
+#[derive(Debug)]
+pub(crate) enum Action {
+    /// Run these as one group, then call [`Scheduler::ran`].
+    Run(Vec<Job>),
+    /// Park this, then call [`Scheduler::parked`].
+    Park(ToPark),
+    Settle {
+        source: usize,
+        receipt: Receipt,
+    },
+    SetPaused(StreamId, bool),
+    /// A revoked stream has no more work running, and no more to settle.
+    Stopped(StreamId),
+}
+
+#[derive(Debug)]
+pub(crate) struct ToPark {
+    pub(crate) ticket: Ticket,
+    pub(crate) source: usize,
+    pub(crate) arrival: Arc<Arrival>,
+    pub(crate) parking: Parking,
+    /// Whether the store is to remember it as parked.
+    pub(crate) mark: bool,
+}
+
+/// What earlier runs of a delivery mean for its next.
+#[derive(Debug, Default)]
+struct Notes {
+    attempts: u32,
+    /// Waits in a row for another owner or for the dead letters.
+    waits: u32,
+    /// Kept only after a store outage, when a claim may have gone through unanswered.
+    owner: Option<Owner>,
+    largest_group: Option<usize>,
+    alone: bool,
+    /// How often the dependency had recovered when this message first reported it down.
+    reported_down: Option<u32>,
+    parking: Option<Box<Parking>>,
+}
+
+#[derive(Debug)]
+pub(crate) struct Scheduler {
+    settings: Arc<Settings>,
+    capacity: Capacity,
+    queue: Queue,
+    buffers: Buffers,
+    gates: Gates,
+    group_size: GroupSize,
+    timers: BinaryHeap<Reverse<(Instant, Ticket)>>,
+    actions: VecDeque<Action>,
+    counts: Counts,
+    next_owner: u64,
+    groups_running: usize,
+    messages_running: usize,
+    is_running_alone: bool,
+    unparkable: usize,
+    progressed_at: Instant,
+    next_housekeeping: Instant,
+}
+
+impl Scheduler {
+    /// `first_owner` must be random, so that no two processes use one owner.
+    pub(crate) fn new(
+        settings: Arc<Settings>,
+        capacity: Capacity,
+        first_owner: u64,
+        now: Instant,
+    ) -> Self {
+        Self {
+            queue: Queue::new(settings.deduplicates),
+            buffers: Buffers::new(settings.buffer),
+            gates: Gates::new(settings.brake),
+            group_size: GroupSize::new(capacity.largest_group, now),
+            timers: BinaryHeap::new(),
+            actions: VecDeque::new(),
+            counts: Counts::default(),
+            next_owner: first_owner,
+            groups_running: 0,
+            messages_running: 0,
+            is_running_alone: false,
+            unparkable: 0,
+            progressed_at: now,
+            next_housekeeping: now + HOUSEKEEPING,
+            settings,
+            capacity,
+        }
+    }
+
+    pub(crate) fn room(&self, source: usize) -> Room {
+        self.buffers.room(source)
+    }
+
+    pub(crate) fn admit(&mut self, source: usize, arrival: Arrival, now: Instant) {
+        if self.queue.len() == 0 {
+            self.progressed_at = now;
+        }
+        let stream = StreamId { source, stream: arrival.delivery.receipt.stream };
+        self.buffers.add(stream, &arrival);
+        self.queue.push(arrival, stream, now);
+    }
+
+    /// Drops a stream's queued work. What is running finishes, since cutting it off would leave
+    /// its outcome unknown.
+    pub(crate) fn revoke(&mut self, stream: StreamId) {
+        self.buffers.stream(stream).revoked = true;
+        for slot in self.queue.remove_idle(stream) {
+            self.forget(&slot);
+        }
+        self.report_if_stopped(stream);
+    }
+
+    pub(crate) fn ran(&mut self, report: Report, now: Instant) {
+        self.groups_running -= 1;
+        self.messages_running -= report.outcomes.len();
+        self.is_running_alone = false;
+        if report.outcomes.iter().any(|(_, outcome)| matches!(outcome, Outcome::Contended)) {
+            self.group_size.contended(now);
+        } else if let Some(handler_time) = report.handler_time {
+            self.group_size.went_through(handler_time, now);
+        }
+        let group = report.outcomes.len();
+        for (ticket, outcome) in report.outcomes {
+            self.conclude(ticket, outcome, group, now);
+        }
+    }
+
+    pub(crate) fn parked(&mut self, ticket: Ticket, is_stored: bool, now: Instant) {
+        let notes = &mut self.queue[ticket].notes;
+        if !is_stored {
+            self.unparkable += usize::from(notes.waits == 0);
+            notes.waits += 1;
+            let delay = Backoff::OUTAGE.delay(notes.waits);
+            return self.rest(ticket, now + delay);
+        }
+        self.unparkable -= usize::from(notes.waits > 0);
+        self.counts.parked += 1;
+        let parking = notes.parking.take();
+        if parking.is_some_and(|parking| self.stops_lane(ticket, parking.reason)) {
+            self.await_replay(ticket, now);
+        } else {
+            self.settle(ticket, now);
+        }
+    }
+
+    /// Acts on the timers that are due.
+    pub(crate) fn advance(&mut self, now: Instant) {
+        while let Some(&Reverse((due, ticket))) = self.timers.peek()
+            && due <= now
+        {
+            self.timers.pop();
+            match self.queue.contains(ticket).then(|| self.queue[ticket].notes.parking.clone()) {
+                Some(Some(parking)) => self.send_letter(ticket, *parking),
+                Some(None) => self.queue.offer(ticket),
+                None => {}
+            }
+        }
+        if now >= self.next_housekeeping {
+            self.next_housekeeping = now + HOUSEKEEPING;
+            let starving =
+                self.queue.ready_count() == 0 && self.groups_running < self.capacity.groups;
+            let changes = self.buffers.rebalance(self.queue.slots(), starving, now);
+            self.actions
+                .extend(changes.into_iter().map(|(id, paused)| Action::SetPaused(id, paused)));
+        }
+    }
+
+    /// When [`Self::advance`] or [`Self::start`] next has something to do.
+    pub(crate) fn next_wake(&self, now: Instant) -> Instant {
+        let timer = self.timers.peek().map(|Reverse((due, _))| *due);
+        let probe = self.gates.next_probe().filter(|due| *due > now);
+        timer.into_iter().chain(probe).fold(self.next_housekeeping, Instant::min)
+    }
+
+    pub(crate) fn next_action(&mut self) -> Option<Action> {
+        self.actions.pop_front()
+    }
+
+    pub(crate) fn counts(&self) -> Counts {
+        self.counts
+    }
+
+    pub(crate) fn held(&self) -> usize {
+        self.queue.len()
+    }
+
+    pub(crate) fn running(&self) -> usize {
+        self.messages_running
+    }
+
+    pub(crate) fn problems(&self, now: Instant) -> impl Iterator<Item = Problem> {
+        let is_holding = self.held() > 0;
+        let is_stalled = is_holding && now - self.progressed_at >= self.settings.handler_timeout;
+        // With nothing to probe with, an outage cannot be seen to end.
+        (self.gates.problems().filter(move |problem| is_holding || *problem == Problem::Braked))
+            .chain((self.unparkable > 0).then_some(Problem::DeadLettersDown))
+            .chain(is_stalled.then_some(Problem::Stalled))
+    }
+
+    fn conclude(&mut self, ticket: Ticket, outcome: Outcome, group: usize, now: Instant) {
+        let is_probe = self.gates.observe(ticket, &outcome, now);
+        if is_probe || matches!(outcome, Outcome::DependencyDown) {
+            self.queue.send_to_back(ticket);
+        }
+        let leads_its_lane = self.queue.leads_its_lane(ticket);
+        let slot = &mut self.queue[ticket];
+        let (stream, notes) = (slot.stream, &mut slot.notes);
+        notes.alone = matches!(outcome, Outcome::Isolate);
+        notes.owner.take_if(|_| !matches!(outcome, Outcome::StoreDown));
+        notes.waits = if matches!(outcome, Outcome::Busy) { notes.waits + 1 } else { 0 };
+        match outcome {
+            Outcome::Applied => {
+                self.counts.applied += 1;
+                self.buffers.stream(stream).applied += 1;
+                self.settle(ticket, now);
+            }
+            Outcome::Duplicate => {
+                self.counts.duplicates += 1;
+                self.settle(ticket, now);
+            }
+            Outcome::Dropped => {
+                self.counts.dropped += 1;
+                self.settle(ticket, now);
+            }
+            Outcome::Contended | Outcome::Regroup => {
+                notes.largest_group = Some(group.div_ceil(2));
+                self.offer(ticket);
+            }
+            Outcome::Separate => {
+                notes.largest_group = Some(1);
+                self.offer(ticket);
+            }
+            // An earlier message of its lane was rolled back, and goes first.
+            _ if !leads_its_lane => self.offer(ticket),
+            Outcome::Retry { attempts, delay } => {
+                notes.attempts = attempts;
+                notes.largest_group = Some(1);
+                self.counts.retried += 1;
+                self.rest(ticket, now + delay.unwrap_or(self.settings.backoff.delay(attempts)));
+            }
+            Outcome::Busy | Outcome::LeaseLost => {
+                self.counts.lost_leases += u64::from(matches!(outcome, Outcome::LeaseLost));
+                let delay = BUSY_POLL.delay(notes.waits);
+                self.rest(ticket, now + delay);
+            }
+            Outcome::DependencyDown => {
+                notes.reported_down.get_or_insert(self.gates.dependency_recoveries());
+                self.offer(ticket);
+            }
+            Outcome::Park(parking) => self.park(ticket, parking, now),
+            Outcome::Isolate | Outcome::StoreDown | Outcome::Returned => self.offer(ticket),
+        }
+    }
+
+    fn park(&mut self, ticket: Ticket, parking: Parking, now: Instant) {
+        if parking.reason == Reason::CopyOfParked && self.stops_lane(ticket, parking.reason) {
+            self.await_replay(ticket, now);
+        } else if !self.drop_if_revoked(ticket) {
+            self.queue[ticket].notes.parking = Some(Box::new(parking.clone()));
+            self.send_letter(ticket, parking);
+        }
+    }
+
+    fn send_letter(&mut self, ticket: Ticket, parking: Parking) {
+        self.queue.activate(ticket);
+        let is_stored_already = matches!(parking.reason, Reason::Conflict | Reason::CopyOfParked);
+        let mark = self.stops_lane(ticket, parking.reason)
+            || !(parking.reason.is_bad_input() || is_stored_already);
+        let slot = &self.queue[ticket];
+        let (source, arrival) = (slot.stream.source, slot.arrival.clone());
+        self.actions.push_back(Action::Park(ToPark { ticket, source, arrival, parking, mark }));
+    }
+
+    /// A lane can wait only for a message whose replay the store will show as done.
+    fn stops_lane(&self, ticket: Ticket, reason: Reason) -> bool {
+        let arrival = &self.queue[ticket].arrival;
+        self.settings.stop_lane_after_park
+            && arrival.lane.is_some()
+            && arrival.identity.is_ok()
+            && reason != Reason::Conflict
+    }
+
+    /// Keeps a parked message unsettled at the head of its lane, so that the lane stays stopped
+    /// through restarts, and asks the store now and then whether a replay has applied it.
+    fn await_replay(&mut self, ticket: Ticket, now: Instant) {
+        self.queue.release_key(ticket);
+        self.queue[ticket].notes = Notes { largest_group: Some(1), ..Notes::default() };
+        self.rest(ticket, now + STOPPED_LANE_POLL);
+    }
+
+    fn offer(&mut self, ticket: Ticket) {
+        if !self.drop_if_revoked(ticket) {
+            self.queue.offer(ticket);
+        }
+    }
+
+    fn rest(&mut self, ticket: Ticket, until: Instant) {
+        if !self.drop_if_revoked(ticket) {
+            self.queue.rest(ticket);
+            self.timers.push(Reverse((until, ticket)));
+        }
+    }
+
+    fn settle(&mut self, ticket: Ticket, now: Instant) {
+        let slot = &self.queue[ticket];
+        let (source, receipt) = (slot.stream.source, slot.arrival.delivery.receipt);
+        self.actions.push_back(Action::Settle { source, receipt });
+        self.progressed_at = now;
+        self.remove(ticket);
+    }
+
+    fn drop_if_revoked(&mut self, ticket: Ticket) -> bool {
+        let is_revoked = self.buffers.stream(self.queue[ticket].stream).revoked;
+        if is_revoked {
+            self.remove(ticket);
+        }
+        is_revoked
+    }
+
+    fn remove(&mut self, ticket: Ticket) {
+        let slot = self.queue.remove(ticket);
+        self.forget(&slot);
+        self.report_if_stopped(slot.stream);
+    }
+
+    fn forget(&mut self, slot: &queue::Slot) {
+        self.buffers.remove(slot);
+        self.unparkable -= usize::from(slot.notes.parking.is_some() && slot.notes.waits > 0);
+    }
+
+    fn report_if_stopped(&mut self, stream: StreamId) {
+        if self.buffers.close_if_stopped(stream) {
+            self.actions.push_back(Action::Stopped(stream));
+        }
+    }
+}

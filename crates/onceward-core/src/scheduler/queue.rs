@@ -1,0 +1,267 @@
+//! Which held messages may start: the head of each lane, and one delivery of each key.
+
+use std::cmp::Reverse;
+use std::collections::hash_map::Entry;
+use std::collections::{BTreeMap, BinaryHeap, HashMap, VecDeque};
+use std::ops::{Index, IndexMut};
+use std::sync::Arc;
+
+use slotmap::SlotMap;
+use tokio::time::Instant;
+
+use super::{Notes, StreamId, Ticket};
+use crate::Key;
+use crate::message::Arrival;
+
+/// One held delivery.
+#[derive(Debug)]
+pub(super) struct Slot {
+    pub(super) arrival: Arc<Arrival>,
+    pub(super) stream: StreamId,
+    pub(super) arrived: Instant,
+    pub(super) notes: Notes,
+    turn: u64,
+    phase: Phase,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum Phase {
+    /// An earlier message of its lane is unfinished.
+    Behind,
+    /// Another delivery of its key is unfinished.
+    Copy,
+    Ready,
+    /// Being run or parked.
+    Active,
+    /// Waiting for a timer.
+    Resting,
+}
+
+#[derive(Debug)]
+struct Copies {
+    holder: Ticket,
+    waiting: VecDeque<Ticket>,
+}
+
+#[derive(Debug, Default)]
+pub(super) struct Queue {
+    slots: SlotMap<Ticket, Slot>,
+    lanes: HashMap<u64, VecDeque<Ticket>>,
+    /// `None` without a store, where a copy is a message like any other.
+    keys: Option<HashMap<Key, Copies>>,
+    ready: Ready,
+    turns: u64,
+}
+
+impl Queue {
+    pub(super) fn new(deduplicates: bool) -> Self {
+        Self { keys: deduplicates.then(HashMap::new), ..Self::default() }
+    }
+
+    pub(super) fn push(&mut self, arrival: Arrival, stream: StreamId, now: Instant) {
+        let lane = arrival.lane;
+        let ticket = self.slots.insert(Slot {
+            arrival: Arc::new(arrival),
+            stream,
+            arrived: now,
+            notes: Notes::default(),
+            turn: 0,
+            phase: Phase::Behind,
+        });
+        self.send_to_back(ticket);
+        if let Some(lane) = lane {
+            self.lanes.entry(lane).or_default().push_back(ticket);
+        }
+        self.offer(ticket);
+    }
+
+    pub(super) fn len(&self) -> usize {
+        self.slots.len()
+    }
+
+    pub(super) fn slots(&self) -> impl Iterator<Item = &Slot> {
+        self.slots.values()
+    }
+
+    pub(super) fn contains(&self, ticket: Ticket) -> bool {
+        self.slots.contains_key(ticket)
+    }
+
+    pub(super) fn ready_count(&self) -> usize {
+        self.ready.count
+    }
+
+    pub(super) fn next_ready(&self) -> Option<Ticket> {
+        self.ready.peek()
+    }
+
+    /// Makes [`Self::next_ready`] active.
+    pub(super) fn take_ready(&mut self) {
+        if let Some(ticket) = self.ready.pop() {
+            self[ticket].phase = Phase::Active;
+        }
+    }
+
+    /// Makes active the message `distance` places behind `head` in its lane, if it `fits`.
+    pub(super) fn take_follower(
+        &mut self,
+        head: Ticket,
+        distance: usize,
+        fits: impl FnOnce(&Slot) -> bool,
+    ) -> Option<Ticket> {
+        let ticket = *self.lanes.get(&self[head].arrival.lane?)?.get(distance)?;
+        let slot = &self.slots[ticket];
+        if slot.phase != Phase::Behind || !fits(slot) {
+            return None;
+        }
+        let key = slot.arrival.key()?;
+        if let Some(keys) = &mut self.keys {
+            let Entry::Vacant(free) = keys.entry(key.clone()) else { return None };
+            free.insert(Copies { holder: ticket, waiting: VecDeque::new() });
+        }
+        self[ticket].phase = Phase::Active;
+        Some(ticket)
+    }
+
+    pub(super) fn leads_its_lane(&self, ticket: Ticket) -> bool {
+        self[ticket].arrival.lane.is_none_or(|lane| self.lanes[&lane].front() == Some(&ticket))
+    }
+
+    /// Lets a message start as soon as its lane and its key allow.
+    pub(super) fn offer(&mut self, ticket: Ticket) {
+        if !self.leads_its_lane(ticket) {
+            self[ticket].phase = Phase::Behind;
+            return self.release_key(ticket);
+        }
+        let slot = &mut self.slots[ticket];
+        if let Some((keys, key)) = self.keys.as_mut().zip(slot.arrival.key()) {
+            let first = Copies { holder: ticket, waiting: VecDeque::new() };
+            let copies = keys.entry(key.clone()).or_insert(first);
+            if copies.holder != ticket {
+                slot.phase = Phase::Copy;
+                return copies.waiting.push_back(ticket);
+            }
+        }
+        slot.phase = Phase::Ready;
+        self.ready.push(slot.stream, slot.turn, ticket);
+    }
+
+    pub(super) fn rest(&mut self, ticket: Ticket) {
+        self[ticket].phase = Phase::Resting;
+    }
+
+    pub(super) fn activate(&mut self, ticket: Ticket) {
+        self[ticket].phase = Phase::Active;
+    }
+
+    /// Puts every other lane first, the next time that this message is ready.
+    pub(super) fn send_to_back(&mut self, ticket: Ticket) {
+        self.turns += 1;
+        self[ticket].turn = self.turns;
+    }
+
+    /// Hands the message's key, if it has it, to the next copy.
+    pub(super) fn release_key(&mut self, ticket: Ticket) {
+        let Some((keys, key)) = self.keys.as_mut().zip(self.slots[ticket].arrival.key()) else {
+            return;
+        };
+        let Entry::Occupied(mut entry) = keys.entry(key.clone()) else { return };
+        let copies = entry.get_mut();
+        if copies.holder != ticket {
+            return;
+        }
+        while let Some(next) = copies.waiting.pop_front() {
+            if self.slots.contains_key(next) {
+                copies.holder = next;
+                return self.offer(next);
+            }
+        }
+        entry.remove();
+    }
+
+    pub(super) fn remove(&mut self, ticket: Ticket) -> Slot {
+        self.release_key(ticket);
+        let slot = self.slots.remove(ticket).expect("a ticket is removed once");
+        if let Some(Entry::Occupied(mut lane)) =
+            slot.arrival.lane.map(|lane| self.lanes.entry(lane))
+        {
+            if lane.get_mut().pop_front_if(|head| *head == ticket).is_none() {
+                let place = lane.get().iter().rposition(|member| *member == ticket);
+                place.and_then(|place| lane.get_mut().remove(place));
+            } else if let Some(&next) = lane.get().front() {
+                if self[next].phase == Phase::Behind {
+                    self.offer(next);
+                }
+            } else {
+                lane.remove();
+            }
+        }
+        slot
+    }
+
+    /// Removes a stream's messages, except the active ones.
+    pub(super) fn remove_idle(&mut self, stream: StreamId) -> Vec<Slot> {
+        let is_idle = |slot: &Slot| slot.stream == stream && slot.phase != Phase::Active;
+        let idle = self.slots.iter().filter(|(_, slot)| is_idle(slot));
+        let mut idle: Vec<_> = idle.map(|(ticket, slot)| Reverse((slot.turn, ticket))).collect();
+        // Last first, since a lane is searched from its end.
+        idle.sort_unstable();
+        let removed = idle.into_iter().map(|Reverse((_, ticket))| self.remove(ticket)).collect();
+        self.ready.forget(stream);
+        removed
+    }
+}
+
+impl Index<Ticket> for Queue {
+    type Output = Slot;
+
+    fn index(&self, ticket: Ticket) -> &Slot {
+        &self.slots[ticket]
+    }
+}
+
+impl IndexMut<Ticket> for Queue {
+    fn index_mut(&mut self, ticket: Ticket) -> &mut Slot {
+        &mut self.slots[ticket]
+    }
+}
+
+/// Streams take turns. Within one the oldest goes first, which keeps its commit point moving.
+#[derive(Debug, Default)]
+struct Ready {
+    by_stream: BTreeMap<StreamId, BinaryHeap<Reverse<(u64, Ticket)>>>,
+    rota: VecDeque<StreamId>,
+    count: usize,
+}
+
+impl Ready {
+    fn push(&mut self, stream: StreamId, turn: u64, ticket: Ticket) {
+        let waiting = self.by_stream.entry(stream).or_default();
+        if waiting.is_empty() {
+            self.rota.push_back(stream);
+        }
+        waiting.push(Reverse((turn, ticket)));
+        self.count += 1;
+    }
+
+    fn peek(&self) -> Option<Ticket> {
+        let Reverse((_, ticket)) = self.by_stream.get(self.rota.front()?)?.peek()?;
+        Some(*ticket)
+    }
+
+    fn pop(&mut self) -> Option<Ticket> {
+        let stream = self.rota.pop_front()?;
+        let waiting = self.by_stream.get_mut(&stream)?;
+        let Reverse((_, ticket)) = waiting.pop()?;
+        if !waiting.is_empty() {
+            self.rota.push_back(stream);
+        }
+        self.count -= 1;
+        Some(ticket)
+    }
+
+    fn forget(&mut self, stream: StreamId) {
+        self.count -= self.by_stream.remove(&stream).map_or(0, |waiting| waiting.len());
+        self.rota.retain(|other| *other != stream);
+    }
+}

@@ -1,0 +1,107 @@
+//! Forms groups from the messages that are ready.
+
+use tokio::time::Instant;
+
+use super::gates::Passage;
+use super::queue::Slot;
+use super::{Action, Scheduler, Ticket};
+use crate::guarantee::{Job, Outcome};
+use crate::source::Redelivery;
+use crate::store::Owner;
+
+/// After a crash a log's next reader resumes near the message that caused it, so watching this
+/// many new messages of each stream is enough to find that message.
+const WATCHED_AFTER_ASSIGNMENT: usize = 256;
+
+impl Scheduler {
+    /// Starts all that may start now.
+    pub(crate) fn start(&mut self, now: Instant) {
+        while let Some(ticket) = self.queue.next_ready()
+            && self.groups_running < self.capacity.groups
+            && !self.is_running_alone
+        {
+            let passage = self.gates.passage(now);
+            let alone = self.queue[ticket].notes.alone;
+            if passage == Passage::Shut || (alone && self.groups_running > 0) {
+                return;
+            }
+            if passage == Passage::Probe {
+                self.gates.send_probe(ticket);
+            }
+            if let Err(parking) = self.queue[ticket].arrival.identity.clone() {
+                self.queue.take_ready();
+                self.conclude(ticket, Outcome::Park(parking), 1, now);
+                continue;
+            }
+            let group =
+                self.take_group(if passage == Passage::Open { self.group_size.get() } else { 1 });
+            self.is_running_alone = alone;
+            self.groups_running += 1;
+            self.messages_running += group.len();
+            let jobs = group.into_iter().filter_map(|ticket| self.job(ticket, passage)).collect();
+            self.actions.push_back(Action::Run(jobs));
+        }
+    }
+
+    /// Spreads the ready lanes over the free places, then fills up from within those lanes.
+    fn take_group(&mut self, mut size: usize) -> Vec<Ticket> {
+        let free = self.capacity.groups - self.groups_running;
+        let lanes = self.queue.ready_count().div_ceil(free).min(size);
+        let mut group = Vec::with_capacity(lanes);
+        while group.len() < lanes.min(size)
+            && let Some(head) = self.queue.next_ready()
+            && largest_group(&self.queue[head]) > group.len()
+        {
+            self.queue.take_ready();
+            size = size.min(largest_group(&self.queue[head]));
+            group.push(head);
+        }
+        let mut heads = if group.len() < size { group.clone() } else { Vec::new() };
+        for distance in 1.. {
+            heads.retain(|&head| {
+                let fits = |slot: &Slot| group.len() < size.min(largest_group(slot));
+                let follower = self.queue.take_follower(head, distance, fits);
+                if let Some(follower) = follower {
+                    size = size.min(largest_group(&self.queue[follower]));
+                    group.push(follower);
+                }
+                follower.is_some()
+            });
+            if heads.is_empty() {
+                break;
+            }
+        }
+        group
+    }
+
+    fn job(&mut self, ticket: Ticket, passage: Passage) -> Option<Job> {
+        let slot = &mut self.queue[ticket];
+        self.next_owner = self.next_owner.wrapping_add(1);
+        let recoveries = self.gates.dependency_recoveries();
+        Some(Job {
+            ticket,
+            arrival: slot.arrival.clone(),
+            identity: slot.arrival.identity.as_ref().ok()?.clone(),
+            owner: *slot.notes.owner.get_or_insert(Owner(self.next_owner)),
+            attempts: slot.notes.attempts,
+            alone: slot.notes.alone,
+            watched: match slot.arrival.delivery.redelivery {
+                Redelivery::Yes => true,
+                Redelivery::Possibly => {
+                    self.buffers.stream(slot.stream).applied < WATCHED_AFTER_ASSIGNMENT
+                }
+                Redelivery::No => false,
+            },
+            dependency_is_up: passage == Passage::Open
+                && slot.notes.reported_down.is_some_and(|then| then < recoveries),
+        })
+    }
+}
+
+fn largest_group(slot: &Slot) -> usize {
+    match &slot.arrival.identity {
+        Err(_) => 0,
+        Ok(_) if slot.notes.alone => 1,
+        Ok(_) => slot.notes.largest_group.unwrap_or(usize::MAX),
+    }
+}

@@ -1,0 +1,222 @@
+//! What a broker adapter implements.
+//!
+//! A [`MessageSource`] holds settings and opens a [`Subscription`]. Each delivery belongs to a
+//! *stream*: one spell of owning a partition or channel. When ownership ends the stream is
+//! revoked, its receipts go stale, and what was not settled is delivered again on another stream.
+
+use std::any::Any;
+use std::fmt;
+use std::sync::Arc;
+use std::time::Duration;
+
+use async_trait::async_trait;
+
+use crate::{DeadLetter, Envelope, Error};
+
+/// Where a consumer's messages come from.
+#[async_trait]
+pub trait MessageSource: Send + Sync + 'static {
+    /// Connects as the named consumer, and creates its dead-letter destination if missing.
+    ///
+    /// A wrong address, password or name fails here. From then on the subscription reconnects by
+    /// itself.
+    async fn subscribe(&self, consumer: &str) -> Result<Box<dyn Subscription>, Error>;
+
+    /// How long the broker lets a delivery stay unsettled, if it has a limit.
+    fn longest_hold(&self) -> Option<Duration> {
+        None
+    }
+}
+
+#[async_trait]
+impl MessageSource for Box<dyn MessageSource> {
+    async fn subscribe(&self, consumer: &str) -> Result<Box<dyn Subscription>, Error> {
+        (**self).subscribe(consumer).await
+    }
+
+    fn longest_hold(&self) -> Option<Duration> {
+        (**self).longest_hold()
+    }
+}
+
+/// A live connection to a broker. Its methods are called concurrently.
+///
+/// Dropping it without [`close`](Self::close) must settle nothing more.
+#[async_trait]
+pub trait Subscription: Send + Sync + 'static {
+    /// Waits for the next event, and never to fill a batch. It must be cancel-safe.
+    ///
+    /// With no room it still reports the other events. An error ends the consumer, so it is only
+    /// for what reconnecting cannot mend.
+    async fn receive(&self, room: Room) -> Result<Event, Error>;
+
+    /// Tells the broker that these deliveries need not come again.
+    ///
+    /// They arrive in any order. A stale or repeated receipt does nothing. There is no result,
+    /// since a lost acknowledgement only causes a redelivery.
+    async fn settle(&self, receipts: &[Receipt]);
+
+    /// Stores dead letters, and returns one result for each. `Ok` means durable and routed.
+    async fn park(&self, letters: &[DeadLetter]) -> Vec<Result<(), Error>>;
+
+    /// Stops or restarts one stream's deliveries, so that the others can use the buffer.
+    ///
+    /// A source with one stream need not implement it.
+    fn set_paused(&self, stream: u64, paused: bool) {
+        let _ = (stream, paused);
+    }
+
+    /// Flushes what was settled and gives the rest back to the broker. It may be cut short.
+    async fn close(&self);
+}
+
+/// How much [`Subscription::receive`] may return.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Room {
+    messages: usize,
+    bytes: usize,
+}
+
+impl Room {
+    /// Room for at most `messages`, the last of which may go past `bytes`.
+    pub fn new(messages: usize, bytes: usize) -> Self {
+        Self { messages, bytes }
+    }
+
+    /// Whether no delivery fits.
+    pub fn is_empty(&self) -> bool {
+        self.messages == 0 || self.bytes == 0
+    }
+
+    /// Takes deliveries from `next` until it has none or the room is used up.
+    pub fn fill(mut self, mut next: impl FnMut() -> Option<Delivery>) -> Vec<Delivery> {
+        let mut deliveries = Vec::new();
+        while !self.is_empty()
+            && let Some(delivery) = next()
+        {
+            self.messages -= 1;
+            self.bytes = self.bytes.saturating_sub(delivery.envelope.size());
+            deliveries.push(delivery);
+        }
+        deliveries
+    }
+}
+
+/// What a [`Subscription`] reports, in the order it happened.
+#[derive(Debug)]
+#[non_exhaustive]
+pub enum Event {
+    /// Messages, in the broker's order for each stream.
+    Deliveries(Vec<Delivery>),
+    /// A stream ended. None of its deliveries may follow.
+    Revoked(Revocation),
+    /// The broker was lost, and the subscription is waiting for it.
+    Disconnected(Error),
+    /// The broker is back.
+    Reconnected,
+    /// A finite source has nothing more. A broker's source never ends.
+    Ended,
+}
+
+/// The end of a stream. The consumer drops it once the stream's running work has stopped and what
+/// finished has been settled.
+#[derive(Debug)]
+pub struct Revocation {
+    stream: u64,
+    _guard: Box<dyn Any + Send>,
+}
+
+impl Revocation {
+    /// Ends a stream. To learn when its work has stopped, pass one end of a channel as `guard`.
+    pub fn new(stream: u64, guard: impl Any + Send) -> Self {
+        Self { stream, _guard: Box::new(guard) }
+    }
+
+    /// The stream that ended.
+    pub fn stream(&self) -> u64 {
+        self.stream
+    }
+}
+
+/// One arrival of a message.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Delivery {
+    /// The message.
+    pub envelope: Envelope,
+    /// Where it came from.
+    pub origin: Origin,
+    /// Whether the broker thinks that it was delivered before.
+    pub redelivery: Redelivery,
+    /// What settles it.
+    pub receipt: Receipt,
+}
+
+impl Delivery {
+    /// A delivery with all its parts.
+    pub fn new(
+        envelope: Envelope,
+        origin: Origin,
+        redelivery: Redelivery,
+        receipt: Receipt,
+    ) -> Self {
+        Self { envelope, origin, redelivery, receipt }
+    }
+}
+
+/// Names one delivery to its subscription.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct Receipt {
+    /// The stream, whose number a subscription never uses again.
+    pub stream: u64,
+    /// The delivery within the stream, such as an offset or a delivery tag.
+    pub position: u64,
+}
+
+/// The broker's hint that a delivery was seen before. It never replaces the dedup check.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Redelivery {
+    /// This copy is new. The producer may still have sent another.
+    No,
+    /// The broker cannot tell, as for a log's backlog at the start of a stream.
+    Possibly,
+    /// The broker has handed this copy out before.
+    Yes,
+}
+
+/// Where a delivery came from.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Origin {
+    /// The kind of broker, in lower case.
+    pub broker: &'static str,
+    /// The topic or queue.
+    pub name: Arc<str>,
+    /// The partition, if the broker has them.
+    pub partition: Option<i32>,
+    /// The place in the partition, if it is the same at every redelivery.
+    pub offset: Option<i64>,
+}
+
+impl Origin {
+    /// A topic or queue.
+    pub fn new(broker: &'static str, name: impl Into<Arc<str>>) -> Self {
+        Self { broker, name: name.into(), partition: None, offset: None }
+    }
+
+    /// Adds the place in a partitioned log.
+    #[must_use]
+    pub fn at(self, partition: i32, offset: i64) -> Self {
+        Self { partition: Some(partition), offset: Some(offset), ..self }
+    }
+}
+
+impl fmt::Display for Origin {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}:{}", self.broker, self.name.escape_debug())?;
+        match self.partition.zip(self.offset) {
+            Some((partition, offset)) => write!(f, "/{partition}@{offset}"),
+            None => Ok(()),
+        }
+    }
+}

@@ -1,0 +1,141 @@
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+
+use super::{Change, Claim, Claimed, Tally, Update};
+
+/// Where a message stands.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum State {
+    /// Nobody is running it.
+    #[default]
+    Open,
+    /// An owner claimed it and has not reported back. Its lease may have run out.
+    Held,
+    /// It has had its effect.
+    Done,
+    /// It is among the dead letters.
+    Parked,
+}
+
+/// All that a store keeps for one key. The default value stands for a key that it does not know.
+///
+/// Times are milliseconds on the store's clock.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Record {
+    /// Where the message stands.
+    pub state: State,
+    /// The latest claim's owner. It outlasts the claim, so that a repeated update is recognised.
+    pub owner: Option<String>,
+    /// When others may take over.
+    pub lease_until: u64,
+    /// Whether the latest claim ran alone.
+    pub alone: bool,
+    /// The latest claim's fencing token.
+    pub fencing_token: u64,
+    /// The content that the key belongs to.
+    pub fingerprint: Option<String>,
+    /// What has happened so far.
+    #[serde(flatten)]
+    pub tally: Tally,
+    /// When the record counts as forgotten.
+    pub expires_at: u64,
+}
+
+fn after(now: u64, span: Duration) -> u64 {
+    now.saturating_add(span.as_millis().try_into().unwrap_or(u64::MAX))
+}
+
+impl Record {
+    /// Answers a claim, and changes the record if it is acquired.
+    pub fn claim(&mut self, claim: &Claim, now: u64) -> Claimed {
+        self.forget_if_expired(now);
+        let owner = Some(claim.owner.to_string());
+        let is_repeat = self.state == State::Held && self.owner == owner;
+        let is_new_round = claim.round > self.tally.round;
+        let fingerprints = self.fingerprint.as_deref().zip(claim.fingerprint.as_deref());
+        match self.state {
+            _ if fingerprints.is_some_and(|(known, new)| known != new) => return Claimed::Conflict,
+            State::Done => return Claimed::Done,
+            State::Parked if !is_new_round => return Claimed::Parked(self.tally.clone()),
+            State::Held if is_repeat => {}
+            State::Held if self.lease_until > now => return Claimed::Busy,
+            State::Held => self.count_interruption(),
+            State::Open | State::Parked => {}
+        }
+        if is_new_round {
+            let outcome_unknown = self.tally.outcome_unknown;
+            self.tally = Tally { round: claim.round, outcome_unknown, ..Tally::default() };
+        }
+        if !is_repeat {
+            // Following the clock keeps it rising after the record has expired.
+            self.fencing_token = now.max(self.fencing_token + 1);
+        }
+        self.take(claim, now);
+        Claimed::Acquired { tally: self.tally.clone(), fencing_token: Some(self.fencing_token) }
+    }
+
+    /// Applies an update, or refuses it and leaves the record as it is.
+    pub fn update(&mut self, update: &Update, now: u64) -> bool {
+        let Update { claim, change } = update;
+        self.forget_if_expired(now);
+        if self.owner.is_none() {
+            self.tally.round = claim.round;
+            self.take(claim, now);
+            self.lease_until = now;
+        }
+        let is_owner = self.owner == Some(claim.owner.to_string());
+        match (change, self.state) {
+            (Change::Park, State::Done) => return false,
+            (Change::Park, _) if self.tally.round > claim.round => return false,
+            (Change::Park, State::Held) if self.lease_until > now => return false,
+            (Change::Park, state) => {
+                self.tally.outcome_unknown |= state == State::Held && !is_owner;
+                self.state = State::Parked;
+            }
+            _ if !is_owner => return false,
+            (Change::Complete, State::Done) | (Change::Release { .. }, State::Open) => return true,
+            (Change::Complete, _) => self.state = State::Done,
+            (Change::Renew, State::Held) => {
+                self.take(claim, now);
+                return true;
+            }
+            (Change::Release { failure, outcome_unknown }, State::Held) => {
+                self.state = State::Open;
+                self.tally.outcome_unknown |= outcome_unknown;
+                if failure.is_some() {
+                    self.tally.failures = self.tally.failures.saturating_add(1);
+                    self.tally.last_error.clone_from(failure);
+                }
+            }
+            (Change::Renew | Change::Release { .. }, _) => return false,
+        }
+        self.expires_at = after(now, claim.retention);
+        true
+    }
+
+    fn forget_if_expired(&mut self, now: u64) {
+        if self.expires_at <= now {
+            *self = Self::default();
+        }
+    }
+
+    fn count_interruption(&mut self) {
+        self.tally.interruptions = self.tally.interruptions.saturating_add(1);
+        self.tally.crashes = self.tally.crashes.saturating_add(self.alone.into());
+        self.tally.outcome_unknown = true;
+    }
+
+    fn take(&mut self, claim: &Claim, now: u64) {
+        self.state = State::Held;
+        self.owner = Some(claim.owner.to_string());
+        self.alone = claim.alone;
+        self.lease_until = after(now, claim.lease);
+        self.expires_at = after(self.lease_until, claim.retention);
+        if let Some(fingerprint) = &claim.fingerprint {
+            self.fingerprint = Some(fingerprint.to_string());
+        }
+    }
+}
