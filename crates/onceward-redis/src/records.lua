@@ -1,0 +1,137 @@
+-- Applies one request to each key's record. The rules are those of `Record` in onceward-core.
+--
+-- ARGV[i] is "VERB OWNER FINGERPRINT LEASE RETENTION ROUND FLAG FAILURE", and a record is
+--   "done OWNER FINGERPRINT", or
+--   "STATE OWNER FINGERPRINT LEASE_UNTIL TOKEN ALONE ROUND FAILURES INTERRUPTIONS CRASHES UNKNOWN ERROR".
+-- "-" stands for no fingerprint. A failure or error is empty, or "!" and its text.
+-- Times are milliseconds, which fit the 14 digits that Lua keeps.
+
+local clock = redis.call('TIME')
+local now = clock[1] * 1000 + math.floor(clock[2] / 1000)
+
+local function read(key)
+  local stored = redis.call('GET', key)
+  if not stored then
+    return nil
+  end
+  local state, owner, fingerprint, rest = string.match(stored, '^(%l+) (%x+) (%S+) ?(.*)$')
+  if state == 'done' then
+    return { state = state, owner = owner, fingerprint = fingerprint }
+  end
+  local lease_until, token, alone, round, failures, interruptions, crashes, unknown, last_error =
+    string.match(rest, '^(%d+) (%d+) (%d) (%d+) (%d+) (%d+) (%d+) (%d) (.*)$')
+  return {
+    state = state, owner = owner, fingerprint = fingerprint, lease_until = tonumber(lease_until),
+    token = tonumber(token), alone = tonumber(alone), round = tonumber(round),
+    failures = tonumber(failures), interruptions = tonumber(interruptions),
+    crashes = tonumber(crashes), unknown = tonumber(unknown), last_error = last_error,
+  }
+end
+
+local function blank()
+  return {
+    state = 'open', fingerprint = '-', token = 0, round = 0, failures = 0, interruptions = 0,
+    crashes = 0, unknown = 0, last_error = '',
+  }
+end
+
+local function text(record)
+  if record.state == 'done' then
+    return 'done ' .. record.owner .. ' ' .. record.fingerprint
+  end
+  return string.format('%s %s %s %d %d %d %d %d %d %d %d ', record.state, record.owner,
+    record.fingerprint, record.lease_until, record.token, record.alone, record.round,
+    record.failures, record.interruptions, record.crashes, record.unknown) .. record.last_error
+end
+
+local function write(key, record, request)
+  local stored = text(record)
+  local lease = record.state == 'held' and request.lease or 0
+  redis.call('SET', key, stored, 'PX', string.format('%d', math.max(lease + request.retention, 1)))
+  return stored
+end
+
+local function take(record, request)
+  record.state, record.owner, record.lease_until = 'held', request.owner, now + request.lease
+  record.alone = request.flag
+  if request.fingerprint ~= '-' then
+    record.fingerprint = request.fingerprint
+  end
+end
+
+-- Answers with the record, or with "busy" or "conflict".
+local function claim(key, request)
+  local record = read(key) or blank()
+  if record.fingerprint ~= '-' and request.fingerprint ~= '-' and record.fingerprint ~= request.fingerprint then
+    return 'conflict'
+  end
+  if record.state == 'done' or (record.state == 'parked' and request.round <= record.round) then
+    return text(record)
+  end
+  local is_repeat = record.state == 'held' and record.owner == request.owner
+  if record.state == 'held' and not is_repeat then
+    if record.lease_until > now then
+      return 'busy'
+    end
+    record.interruptions, record.unknown = record.interruptions + 1, 1
+    record.crashes = record.crashes + record.alone
+  end
+  if request.round > record.round then
+    record.round, record.last_error = request.round, ''
+    record.failures, record.interruptions, record.crashes = 0, 0, 0
+  end
+  if not is_repeat then
+    record.token = math.max(now, record.token + 1)
+  end
+  take(record, request)
+  return write(key, record, request)
+end
+
+-- Answers 1, or 0 for refused.
+local function update(key, request)
+  local record, verb = read(key), request.verb
+  if not record then
+    record = blank()
+    take(record, request)
+    record.round, record.lease_until = request.round, now
+  end
+  local state, is_owner = record.state, record.owner == request.owner
+  if verb == 'park' then
+    if state == 'done' or record.round > request.round or (state == 'held' and record.lease_until > now) then
+      return 0
+    end
+    if state == 'held' and not is_owner then
+      record.unknown = 1
+    end
+    record.state = 'parked'
+  elseif not is_owner then
+    return 0
+  elseif (verb == 'complete' and state == 'done') or (verb == 'release' and state == 'open') then
+    return 1
+  elseif verb == 'complete' then
+    record.state = 'done'
+  elseif state ~= 'held' then
+    return 0
+  elseif verb == 'renew' then
+    take(record, request)
+  else
+    record.state, record.unknown = 'open', math.max(record.unknown, request.flag)
+    if request.failure ~= '' then
+      record.failures, record.last_error = record.failures + 1, request.failure
+    end
+  end
+  write(key, record, request)
+  return 1
+end
+
+local answers = {}
+for i, key in ipairs(KEYS) do
+  local verb, owner, fingerprint, lease, retention, round, flag, failure =
+    string.match(ARGV[i], '^(%l+) (%x+) (%S+) (%d+) (%d+) (%d+) (%d) (.*)$')
+  local request = {
+    verb = verb, owner = owner, fingerprint = fingerprint, lease = tonumber(lease),
+    retention = tonumber(retention), round = tonumber(round), flag = tonumber(flag), failure = failure,
+  }
+  answers[i] = verb == 'claim' and claim(key, request) or update(key, request)
+end
+return answers

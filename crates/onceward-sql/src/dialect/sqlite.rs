@@ -1,0 +1,89 @@
+use std::time::Duration;
+
+use sqlx::Sqlite;
+use sqlx::error::DatabaseError;
+use sqlx::sqlite::SqliteConnectOptions;
+
+use super::{Dialect, Statements, Trouble};
+
+super::driver!(Sqlite);
+
+/// Puts the time, in milliseconds since 1970, between two pieces of SQL.
+macro_rules! with_now {
+    ($before:literal, $after:literal) => {
+        concat!($before, " CAST((julianday() - 2440587.5) * 86400000 AS INTEGER) ", $after)
+    };
+}
+
+impl Dialect for Sqlite {
+    const HAS_ONE_WRITER: bool = true;
+    const SQL: Statements = Statements {
+        migrations: &[include_str!("../../migrations/sqlite/0001_inbox.sql")],
+        find_history: "SELECT '', NULL, 0 FROM sqlite_master WHERE name = 'onceward_migrations'",
+        read_version: "SELECT '', NULL, coalesce(max(version), 0) FROM onceward_migrations",
+        begin_migration: "BEGIN IMMEDIATE",
+        begin: "BEGIN IMMEDIATE",
+
+        // `WHERE true` keeps the parser from reading `ON CONFLICT` as a join.
+        insert_inbox: with_now!(
+            "INSERT INTO onceward_inbox (dedup_key, fingerprint, expires_at)
+            SELECT value->>0, value->>1, (value->>2) +",
+            "FROM json_each(?) WHERE true
+            ON CONFLICT (dedup_key) DO NOTHING
+            RETURNING dedup_key, NULL,
+                (SELECT count(*) FROM onceward_claims AS claim WHERE claim.dedup_key = onceward_inbox.dedup_key)"
+        ),
+        read_inbox: with_now!(
+            "SELECT dedup_key, fingerprint, 0 FROM onceward_inbox WHERE +expires_at >",
+            "AND dedup_key IN (SELECT value FROM json_each(?))"
+        ),
+        expire_inbox: with_now!(
+            "DELETE FROM onceward_inbox WHERE +expires_at <=",
+            "AND dedup_key IN (SELECT value FROM json_each(?))"
+        ),
+        delete_inbox: "DELETE FROM onceward_inbox WHERE dedup_key IN (SELECT value FROM json_each(?))",
+        // Some errors roll the transaction back, and later statements would then commit one by one.
+        verify: "RELEASE onceward; SAVEPOINT onceward",
+        verify_each: true,
+
+        lock_claims: with_now!(
+            "SELECT value, record,",
+            "FROM json_each(?) LEFT JOIN onceward_claims ON dedup_key = value"
+        ),
+        write_claims: "INSERT OR REPLACE INTO onceward_claims (dedup_key, record, expires_at)
+            SELECT value->>0, value->>1, value->>2 FROM json_each(?)",
+        delete_claims: "DELETE FROM onceward_claims WHERE dedup_key IN (SELECT value FROM json_each(?))",
+
+        sweep: &[
+            with_now!(
+                "DELETE FROM onceward_inbox WHERE dedup_key IN (
+                SELECT dedup_key FROM onceward_inbox WHERE expires_at <=",
+                "LIMIT ?->>0)"
+            ),
+            with_now!(
+                "DELETE FROM onceward_claims WHERE dedup_key IN (
+                SELECT dedup_key FROM onceward_claims WHERE expires_at <=",
+                "LIMIT ?->>0)"
+            ),
+        ],
+    };
+
+    /// A deferred transaction that reads and then writes can fail at once, whatever the busy time-out.
+    fn begin(_lock_timeout: Duration, _longest_step: Duration) -> String {
+        "BEGIN IMMEDIATE; SAVEPOINT onceward".to_owned()
+    }
+
+    fn trouble(error: &dyn DatabaseError) -> Option<Trouble> {
+        match error.code()?.parse::<u32>().ok()? & 0xff {
+            // Busy, locked.
+            5 | 6 => Some(Trouble::Contended),
+            // Read-only, I/O error, disk full.
+            8 | 10 | 13 => Some(Trouble::Unavailable),
+            _ => None,
+        }
+    }
+
+    fn address(options: &SqliteConnectOptions) -> String {
+        format!("sqlite:{}", options.get_filename().display())
+    }
+}

@@ -1,0 +1,47 @@
+//! Creates and upgrades the tables.
+
+use onceward_core::Error;
+
+use crate::dialect::Plan;
+use crate::{Database, Inbox};
+
+impl<DB: Database> Inbox<DB> {
+    /// The SQL of every migration, oldest first, for an administrator to apply by hand.
+    pub fn migrations() -> &'static [&'static str] {
+        DB::SQL.migrations
+    }
+
+    /// Applies the migrations that are missing. A consumer does this as it starts, and needs no
+    /// right to change tables if none are.
+    ///
+    /// The history is in `onceward_migrations`, apart from the service's own.
+    pub async fn migrate(&self) -> Result<(), Error> {
+        self.apply_missing().await.map_err(|error| {
+            self.error(
+                "cannot create its tables (an administrator can apply `Inbox::migrations()`)",
+                error,
+            )
+        })
+    }
+
+    async fn apply_missing(&self) -> sqlx::Result<()> {
+        if missing::<DB>(&mut *self.pool.acquire().await?).await?.is_empty() {
+            return Ok(());
+        }
+        let mut tx = self.transaction(DB::SQL.begin_migration.to_owned()).await?;
+        for migration in missing::<DB>(tx.conn()).await? {
+            DB::script(tx.conn(), migration).await?;
+        }
+        tx.commit().await
+    }
+}
+
+async fn missing<DB: Database>(conn: &mut DB::Connection) -> sqlx::Result<&'static [&'static str]> {
+    if DB::rows(conn, DB::SQL.find_history, None, Plan::Fresh).await?.is_empty() {
+        return Ok(DB::SQL.migrations);
+    }
+    let rows = DB::rows(conn, DB::SQL.read_version, None, Plan::Fresh).await?;
+    let version = rows.first().and_then(|(_, _, version)| usize::try_from(*version).ok());
+    // A later version is a rolling deploy's newer neighbour.
+    Ok(DB::SQL.migrations.get(version.unwrap_or(0)..).unwrap_or_default())
+}

@@ -1,0 +1,72 @@
+use std::fmt;
+
+use sqlx::pool::PoolConnection;
+use sqlx::{AssertSqlSafe, SqlSafeStr};
+use sqlx_core::transaction::TransactionManager;
+use tokio::sync::OwnedMutexGuard;
+
+use crate::Database;
+
+/// The transaction that a handler writes in. It commits together with the message's inbox row.
+pub struct Tx<DB: Database> {
+    /// Taken when the transaction has ended.
+    conn: Option<PoolConnection<DB>>,
+    _writer: Option<OwnedMutexGuard<()>>,
+}
+
+impl<DB: Database> Tx<DB> {
+    /// The connection to run queries on. Savepoints are fine, but never commit or roll back.
+    pub fn conn(&mut self) -> &mut DB::Connection {
+        self.conn.as_mut().expect("the connection is taken only as the transaction is dropped")
+    }
+
+    pub(crate) async fn begin(
+        conn: PoolConnection<DB>,
+        writer: Option<OwnedMutexGuard<()>>,
+        statement: String,
+    ) -> sqlx::Result<Self> {
+        let mut tx = Self { conn: Some(conn), _writer: writer };
+        DB::TransactionManager::begin(tx.conn(), Some(AssertSqlSafe(statement).into_sql_str()))
+            .await?;
+        Ok(tx)
+    }
+
+    /// A savepoint that fails or is cancelled can take the outer transaction with it.
+    pub(crate) fn is_balanced(&mut self) -> bool {
+        DB::TransactionManager::get_transaction_depth(self.conn()) == 1
+    }
+
+    pub(crate) async fn commit(mut self) -> sqlx::Result<()> {
+        DB::TransactionManager::commit(self.conn()).await?;
+        self.conn = None;
+        Ok(())
+    }
+
+    /// Fails only if the connection is lost.
+    pub(crate) async fn rollback(mut self) -> sqlx::Result<()> {
+        if !self.is_balanced() {
+            return Ok(());
+        }
+        match DB::TransactionManager::rollback(self.conn()).await {
+            Ok(()) => self.conn = None,
+            // A handler has ended the transaction already.
+            Err(sqlx::Error::Database(error)) if DB::trouble(&*error).is_none() => {}
+            Err(error) => return Err(error),
+        }
+        Ok(())
+    }
+}
+
+/// Closes the connection of a transaction that was cut off. In the pool it would have to wait for
+/// a statement that may never end, and might be handed on with the transaction open.
+impl<DB: Database> Drop for Tx<DB> {
+    fn drop(&mut self) {
+        drop(self.conn.take().map(PoolConnection::detach));
+    }
+}
+
+impl<DB: Database> fmt::Debug for Tx<DB> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Tx").finish_non_exhaustive()
+    }
+}
