@@ -1,0 +1,196 @@
+use std::sync::Arc;
+use std::thread;
+use std::time::Duration;
+
+use async_trait::async_trait;
+use onceward_core::source::{Event, MessageSource, Receipt, Room, Subscription};
+use onceward_core::{DeadLetter, Error, Outgoing, Publisher};
+use tokio::sync::oneshot;
+use tokio_util::sync::CancellationToken;
+
+use crate::assignment::Shared;
+use crate::options::Options;
+use crate::poller::Poller;
+use crate::topics::Topics;
+use crate::{KafkaPublisher, KafkaPublisherBuilder};
+
+/// With the brokers down, librdkafka would wait for them without a limit.
+const CLOSE_TIMEOUT: Duration = Duration::from_secs(5);
+
+/// Reads Kafka topics, in a group named after the consumer.
+///
+/// A new group starts at the earliest offset, and only committed transactions are read. Dead letters
+/// go to `<consumer>.dlq`, and `<consumer>.replay` is read beside your topics. Both are created if
+/// they are missing.
+#[derive(Clone, Debug)]
+#[must_use]
+pub struct KafkaSource {
+    pub(crate) options: Options,
+    pub(crate) topics: Vec<String>,
+    pub(crate) skip_tombstones: bool,
+    pub(crate) handover_timeout: Duration,
+    dead_letter_topic: Option<String>,
+}
+
+impl KafkaSource {
+    /// A source on these bootstrap servers, as in `"host-1:9092,host-2:9092"`.
+    pub fn new(servers: impl Into<String>) -> Self {
+        Self {
+            options: Options::new(servers.into()),
+            topics: Vec::new(),
+            skip_tombstones: false,
+            handover_timeout: Duration::from_secs(35),
+            dead_letter_topic: None,
+        }
+    }
+
+    /// Adds a topic, which must exist.
+    pub fn topic(mut self, topic: impl Into<String>) -> Self {
+        self.topics.push(topic.into());
+        self
+    }
+
+    /// Sets a librdkafka option, for the consumer and for the producer of its dead letters. One that
+    /// would lose messages is refused at start-up.
+    pub fn option(mut self, name: impl Into<String>, value: impl Into<String>) -> Self {
+        self.options.set(name.into(), value.into());
+        self
+    }
+
+    /// Sends dead letters to this topic instead of `<consumer>.dlq`.
+    pub fn dead_letter_topic(self, topic: impl Into<String>) -> Self {
+        Self { dead_letter_topic: Some(topic.into()), ..self }
+    }
+
+    /// Passes over records with no value. By default they are delivered, and the JSON codec parks them.
+    pub fn skip_tombstones(self, skip: bool) -> Self {
+        Self { skip_tombstones: skip, ..self }
+    }
+
+    /// Sets how long a rebalance waits for the running handlers of a partition that is moving. The
+    /// default is 35 s, just over the default handler time-out. Fetching stops meanwhile.
+    pub fn handover_timeout(self, limit: Duration) -> Self {
+        Self { handover_timeout: limit, ..self }
+    }
+
+    fn connect(
+        self,
+        consumer: &str,
+        dead_letter_topic: &str,
+        shared: Arc<Shared>,
+    ) -> Result<Poller, Error> {
+        let replay_topic = format!("{consumer}.replay");
+        let known = Topics::new(&self.options)?;
+        self.topics.iter().try_for_each(|topic| known.require(topic))?;
+        known.create_if_missing(dead_letter_topic, true)?;
+        known.create_if_missing(&replay_topic, false)?;
+        let topics: Vec<_> =
+            self.topics.iter().chain([&replay_topic]).map(String::as_str).collect();
+        Poller::join(self.clone(), consumer, &topics, shared)
+    }
+}
+
+#[async_trait]
+impl MessageSource for KafkaSource {
+    async fn subscribe(&self, consumer: &str) -> Result<Box<dyn Subscription>, Error> {
+        let dead_letter_topic =
+            self.dead_letter_topic.clone().unwrap_or_else(|| format!("{consumer}.dlq"));
+        if self.topics.is_empty() {
+            return Err(Error::config("the Kafka source has no topic; add one with `.topic(…)`"));
+        }
+        if self.topics.contains(&dead_letter_topic) {
+            return Err(Error::config(format!(
+                "the consumer would read its own dead letters from {dead_letter_topic:?}; choose another topic"
+            )));
+        }
+        let dead_letters = KafkaPublisherBuilder(self.options.clone()).build()?;
+        let member = Member {
+            shared: Arc::default(),
+            left: CancellationToken::new(),
+            dead_letters,
+            dead_letter_topic,
+        };
+
+        let (source, consumer, topic) =
+            (self.clone(), consumer.to_owned(), member.dead_letter_topic.clone());
+        let (shared, left) = (member.shared.clone(), member.left.clone().drop_guard());
+        let (runtime, span) = (tokio::runtime::Handle::current(), tracing::Span::current());
+        let (report, connected) = oneshot::channel();
+        let poll = move || {
+            let _context = (runtime.enter(), span.enter(), left);
+            match source.connect(&consumer, &topic, shared) {
+                Ok(poller) if report.is_closed() => drop(poller),
+                Ok(poller) => {
+                    let _ = report.send(Ok(()));
+                    poller.run();
+                }
+                Err(error) => _ = report.send(Err(error)),
+            }
+        };
+        let thread = thread::Builder::new().name("onceward-kafka".to_owned()).spawn(poll);
+        thread.map_err(|error| self.options.error("got no thread", error))?;
+        connected.await.map_err(|error| self.options.error("lost its thread", error))??;
+        Ok(Box::new(member))
+    }
+}
+
+/// One member of the consumer's group.
+struct Member {
+    shared: Arc<Shared>,
+    /// Fires when the polling thread has ended.
+    left: CancellationToken,
+    dead_letters: KafkaPublisher,
+    dead_letter_topic: String,
+}
+
+#[async_trait]
+impl Subscription for Member {
+    async fn receive(&self, room: Room) -> Result<Event, Error> {
+        loop {
+            if let Some(event) = self.shared.lock().next_event(room) {
+                self.shared.drained.notify_one();
+                return event;
+            }
+            if self.left.run_until_cancelled(self.shared.filled.notified()).await.is_none() {
+                return Err(Error::backend("the Kafka source stopped", "its thread has ended"));
+            }
+        }
+    }
+
+    async fn settle(&self, receipts: &[Receipt]) {
+        let mut assignment = self.shared.lock();
+        for receipt in receipts {
+            if let Some(partition) = assignment.partitions.get_mut(&receipt.stream) {
+                partition.offsets.finished(receipt.position.cast_signed());
+            }
+        }
+    }
+
+    async fn park(&self, letters: &[DeadLetter]) -> Vec<Result<(), Error>> {
+        let address =
+            |letter: &DeadLetter| Outgoing::new(&self.dead_letter_topic, letter.to_envelope());
+        self.dead_letters.publish(&letters.iter().map(address).collect::<Vec<_>>()).await
+    }
+
+    fn set_paused(&self, stream: u64, paused: bool) {
+        if let Some(partition) = self.shared.lock().partitions.get_mut(&stream) {
+            partition.is_held_back = paused;
+        }
+        self.shared.filled.notify_one();
+    }
+
+    async fn close(&self) {
+        self.shared.close();
+        if tokio::time::timeout(CLOSE_TIMEOUT, self.left.cancelled()).await.is_err() {
+            tracing::warn!(
+                "Kafka did not take the last commit in time; some messages will come again"
+            );
+        }
+    }
+}
+
+impl Drop for Member {
+    fn drop(&mut self) {
+        self.shared.close();
+    }
+}

@@ -1,0 +1,97 @@
+//! Checks the user's topics at start-up, and creates the consumer's own. These calls block.
+
+use std::time::{Duration, Instant};
+
+use onceward_core::Error;
+use rdkafka::admin::{AdminClient, AdminOptions, NewTopic, TopicReplication};
+use rdkafka::consumer::{BaseConsumer, Consumer};
+use rdkafka::error::RDKafkaErrorCode;
+use tokio::runtime::Handle;
+
+use crate::options::{Complaints, LARGEST_RECORD, Options};
+
+const START_TIMEOUT: Duration = Duration::from_secs(10);
+const BROKER_DEFAULT: i32 = -1;
+
+pub(crate) fn check_name(topic: &str) -> Result<(), Error> {
+    let is_legal = |byte: u8| byte.is_ascii_alphanumeric() || b"._-".contains(&byte);
+    if (1..=249).contains(&topic.len()) && topic.bytes().all(is_legal) {
+        return Ok(());
+    }
+    Err(Error::config(format!(
+        "{topic:?} cannot be a Kafka topic; use up to 249 letters, digits, dots, hyphens and underscores"
+    )))
+}
+
+pub(crate) struct Topics<'a> {
+    options: &'a Options,
+    client: BaseConsumer<Complaints>,
+}
+
+impl<'a> Topics<'a> {
+    pub(crate) fn new(options: &'a Options) -> Result<Self, Error> {
+        let client = options.outside_group().create_with_context(Complaints::default());
+        Ok(Self { options, client: client.map_err(|error| options.creation_error(error))? })
+    }
+
+    pub(crate) fn require(&self, topic: &str) -> Result<(), Error> {
+        if self.exists(topic)? {
+            return Ok(());
+        }
+        Err(self
+            .options
+            .error(&format!("has no topic {topic:?}"), "create it, or correct the name"))
+    }
+
+    /// A topic that exists is used as it is.
+    pub(crate) fn create_if_missing(&self, topic: &str, keeps_for_ever: bool) -> Result<(), Error> {
+        if self.exists(topic)? {
+            return Ok(());
+        }
+        let mut new = NewTopic::new(topic, BROKER_DEFAULT, TopicReplication::Fixed(BROKER_DEFAULT))
+            .set("cleanup.policy", "delete")
+            .set("max.message.bytes", LARGEST_RECORD);
+        if keeps_for_ever {
+            new = new.set("retention.ms", "-1").set("retention.bytes", "-1");
+        }
+        let failed = |cause: String| {
+            self.options.error(
+                &format!("cannot create the topic {topic:?} (you can create it yourself)"),
+                cause,
+            )
+        };
+        let admin = self.options.outside_group().create_with_context(Complaints::default());
+        let admin: AdminClient<_> = admin.map_err(|error| self.options.creation_error(error))?;
+        let request =
+            admin.create_topics([&new], &AdminOptions::new().request_timeout(Some(START_TIMEOUT)));
+        match Handle::current().block_on(request).map_err(|error| failed(error.to_string()))?.pop()
+        {
+            Some(Ok(_) | Err((_, RDKafkaErrorCode::TopicAlreadyExists))) | None => {}
+            Some(Err((_, code))) => return Err(failed(code.to_string())),
+        }
+        // A consumer that subscribes before the brokers know of a topic looks again only minutes later.
+        let deadline = Instant::now() + START_TIMEOUT;
+        while !self.exists(topic)? {
+            if Instant::now() >= deadline {
+                return Err(failed("it did not appear in time".to_owned()));
+            }
+            self.client.poll(Duration::from_millis(50));
+        }
+        Ok(())
+    }
+
+    fn exists(&self, topic: &str) -> Result<bool, Error> {
+        check_name(topic)?;
+        let metadata = self.client.fetch_metadata(Some(topic), START_TIMEOUT).map_err(|error| {
+            while self.client.poll(Duration::from_millis(10)).is_some() {}
+            let cause = self.client.context().latest().unwrap_or_else(|| error.to_string());
+            self.options.error("cannot be reached", cause)
+        })?;
+        match metadata.topics().first().and_then(|topic| topic.error()).map(RDKafkaErrorCode::from)
+        {
+            None | Some(RDKafkaErrorCode::LeaderNotAvailable) => Ok(true),
+            Some(RDKafkaErrorCode::UnknownTopicOrPartition) => Ok(false),
+            Some(code) => Err(self.options.error(&format!("refuses the topic {topic:?}"), code)),
+        }
+    }
+}

@@ -1,0 +1,72 @@
+//! Reaches a broker, and names it in errors without its password.
+
+use std::fmt;
+use std::time::Duration;
+
+use lapin::types::ShortString;
+use lapin::uri::AMQPUri;
+use lapin::{Connection, ConnectionProperties};
+use onceward_core::{BoxError, Error, redact_url};
+use tokio::time::timeout;
+
+/// How long connecting and declaring may take.
+pub(crate) const SETUP_TIMEOUT: Duration = Duration::from_secs(10);
+/// The broker's default of a minute would leave a frozen process's messages stuck for two.
+const HEARTBEAT_SECONDS: u16 = 10;
+
+#[derive(Clone)]
+pub(crate) struct Broker {
+    url: String,
+}
+
+impl Broker {
+    pub(crate) fn new(url: String) -> Self {
+        Self { url }
+    }
+
+    pub(crate) async fn connect(&self, purpose: &str) -> Result<Connection, Error> {
+        // The parser's own error would quote the URL.
+        let mut uri: AMQPUri = self.url.parse().map_err(|_| {
+            Error::config(format!(
+                "{self:?} is no AMQP URL; write it as amqp://user:password@host:5672/vhost"
+            ))
+        })?;
+        uri.query.heartbeat.get_or_insert(HEARTBEAT_SECONDS);
+        if uri.vhost.is_empty() {
+            "/".clone_into(&mut uri.vhost);
+        }
+        let properties = ConnectionProperties::default().with_connection_name(purpose.into());
+        self.within(SETUP_TIMEOUT, "cannot be reached", Connection::connect_uri(uri, properties))
+            .await
+    }
+
+    pub(crate) async fn within<T>(
+        &self,
+        limit: Duration,
+        failure: &str,
+        call: impl Future<Output = lapin::Result<T>>,
+    ) -> Result<T, Error> {
+        let result = timeout(limit, call)
+            .await
+            .map_err(|_| self.error(failure, "it did not answer in time"))?;
+        result.map_err(|error| self.error(failure, error))
+    }
+
+    pub(crate) fn error(&self, failure: &str, cause: impl Into<BoxError>) -> Error {
+        Error::backend(format!("{self:?} {failure}"), cause)
+    }
+}
+
+impl fmt::Debug for Broker {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "RabbitMQ at {}", redact_url(&self.url))
+    }
+}
+
+/// AMQP's names and ids are text of at most 255 bytes.
+pub(crate) fn short(what: &str, bytes: impl AsRef<[u8]>) -> Result<ShortString, Error> {
+    let text = str::from_utf8(bytes.as_ref()).ok().filter(|text| !text.contains('\0'));
+    text.and_then(|text| ShortString::try_new(text).ok()).ok_or_else(|| {
+        Error::config(format!("for RabbitMQ, {what} must be text of at most 255 bytes"))
+    })
+}

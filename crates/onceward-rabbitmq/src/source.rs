@@ -1,0 +1,90 @@
+use std::time::Duration;
+
+use async_trait::async_trait;
+use onceward_core::Error;
+use onceward_core::source::{MessageSource, Subscription};
+
+use crate::broker::{Broker, short};
+use crate::session::Plan;
+use crate::subscription::Reader;
+
+/// Reads one RabbitMQ queue, classic or quorum, which must exist. Your topology is left as it is.
+///
+/// Dead letters go to the queue `<consumer>.dlq`, which is created if it is missing. A quorum queue
+/// drops a message at its 20th redelivery by default, and every restart counts: give it a
+/// dead-letter exchange, or an `x-delivery-limit` of -1.
+#[derive(Clone, Debug)]
+#[must_use]
+pub struct RabbitSource {
+    broker: Broker,
+    queue: String,
+    dead_letter_queue: Option<String>,
+    prefetch: u16,
+    ack_timeout: Duration,
+}
+
+impl RabbitSource {
+    /// A source at a URL such as `amqp://user:password@host:5672/vhost`.
+    pub fn new(url: impl Into<String>) -> Self {
+        Self {
+            broker: Broker::new(url.into()),
+            queue: String::new(),
+            dead_letter_queue: None,
+            prefetch: 1_000,
+            ack_timeout: Duration::from_mins(30),
+        }
+    }
+
+    /// Sets the queue. To read several, add a source for each.
+    pub fn queue(self, queue: impl Into<String>) -> Self {
+        Self { queue: queue.into(), ..self }
+    }
+
+    /// Sends dead letters to this queue instead of `<consumer>.dlq`.
+    pub fn dead_letter_queue(self, queue: impl Into<String>) -> Self {
+        Self { dead_letter_queue: Some(queue.into()), ..self }
+    }
+
+    /// Sets how many unacked messages the broker sends ahead. The default is 1,000.
+    ///
+    /// All of them are in memory, and count against the ack time-out: lower it for large messages or
+    /// slow handlers.
+    pub fn prefetch(self, messages: u16) -> Self {
+        Self { prefetch: messages, ..self }
+    }
+
+    /// Says what the broker's `consumer_timeout` is, which AMQP cannot read. The default is
+    /// RabbitMQ's own, 30 minutes. A retry schedule that is longer is refused at start-up.
+    pub fn ack_timeout(self, limit: Duration) -> Self {
+        Self { ack_timeout: limit, ..self }
+    }
+}
+
+#[async_trait]
+impl MessageSource for RabbitSource {
+    async fn subscribe(&self, consumer: &str) -> Result<Box<dyn Subscription>, Error> {
+        let dead_letter_queue =
+            self.dead_letter_queue.clone().unwrap_or_else(|| format!("{consumer}.dlq"));
+        let refusal = if self.queue.is_empty() || dead_letter_queue.is_empty() {
+            "the RabbitMQ source has no queue; set one with `.queue(…)`"
+        } else if self.queue == dead_letter_queue {
+            "the consumer would read its own dead letters; choose another queue"
+        } else if self.prefetch == 0 {
+            "a `prefetch` of 0 has no limit, and would take the whole queue into memory; set 1 or more"
+        } else {
+            let plan = Plan {
+                broker: self.broker.clone(),
+                consumer: consumer.to_owned(),
+                queue: short("a queue's name", &self.queue)?,
+                dead_letter_queue: short("a queue's name", dead_letter_queue)?,
+                prefetch: self.prefetch,
+            };
+            return Ok(Box::new(Reader::start(plan).await?));
+        };
+        Err(Error::config(refusal))
+    }
+
+    fn longest_hold(&self) -> Option<Duration> {
+        Some(self.ack_timeout)
+    }
+}
