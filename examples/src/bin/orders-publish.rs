@@ -1,0 +1,68 @@
+//! Publishes sample orders.
+
+use clap::Parser;
+use onceward::{Envelope, KafkaPublisher, Outgoing, Publisher, RabbitPublisher};
+use onceward_examples::local;
+
+/// Publishes the orders m-1 to m-N to each broker named, or else to both local ones
+#[derive(Parser)]
+struct Flags {
+    /// Kafka's bootstrap servers
+    #[arg(long, value_name = "HOST:PORT")]
+    kafka: Option<String>,
+    /// The topic [default: orders, created if missing]
+    #[arg(long, value_name = "T")]
+    topic: Option<String>,
+    /// RabbitMQ's URL
+    #[arg(long, value_name = "URL")]
+    amqp: Option<String>,
+    /// The queue [default: orders, created if missing]
+    #[arg(long, value_name = "Q")]
+    queue: Option<String>,
+    /// How many orders
+    #[arg(long, value_name = "N", default_value_t = 100)]
+    count: u64,
+}
+
+#[tokio::main]
+async fn main() -> anyhow::Result<()> {
+    let Flags { kafka, topic, amqp, queue, count } = Flags::parse();
+    let (to_kafka, to_rabbitmq) =
+        (kafka.is_some() || topic.is_some(), amqp.is_some() || queue.is_some());
+    if to_kafka || !to_rabbitmq {
+        let servers = kafka.as_deref().unwrap_or(local::KAFKA);
+        let topic = local::topic_or_sample(servers, topic).await?;
+        publish(KafkaPublisher::builder(servers).build()?, &topic, count).await?;
+        println!("sent {count} orders to the Kafka topic {topic}");
+    }
+    if to_rabbitmq || !to_kafka {
+        let url = amqp.as_deref().unwrap_or(local::AMQP);
+        let queue = local::queue_or_sample(url, queue).await?;
+        publish(RabbitPublisher::new(url), &queue, count).await?;
+        println!("sent {count} orders to the RabbitMQ queue {queue}");
+    }
+    Ok(())
+}
+
+async fn publish(
+    publisher: impl Publisher,
+    destination: &str,
+    count: u64,
+) -> Result<(), onceward::Error> {
+    const BATCH: usize = 10_000;
+    let order = |n: u64| {
+        let (id, order_id) = (format!("m-{n}"), format!("o-{n}"));
+        let body = serde_json::json!({
+            "messageId": id, "orderId": order_id, "productId": 1001 + n % 10, "quantity": 1 + n % 3
+        });
+        Outgoing::new(
+            destination,
+            Envelope::new(body.to_string()).with_key(order_id).with_message_id(id),
+        )
+    };
+    for first in (1..=count).step_by(BATCH) {
+        let batch: Vec<_> = (first..=count).take(BATCH).map(order).collect();
+        publisher.publish(&batch).await.into_iter().collect::<Result<(), _>>()?;
+    }
+    Ok(())
+}

@@ -1,0 +1,126 @@
+//! The tables `order_events` and `stock`, on each database.
+
+use std::time::Duration;
+
+use anyhow::Context;
+use onceward::redact_url;
+use onceward::sqlx::pool::PoolOptions;
+use onceward::sqlx::sqlite::{SqliteConnectOptions, SqliteJournalMode};
+use onceward::sqlx::{self, ConnectOptions, Connection, Pool};
+
+/// One row of `order_events`.
+pub struct OrderEvent<'a> {
+    /// As the producer wrote it.
+    pub message_id: &'a str,
+    /// The ordering key.
+    pub order_id: &'a str,
+    /// The product whose stock is lowered.
+    pub product_id: i64,
+    /// By how much.
+    pub quantity: i64,
+    /// Whether an earlier attempt may have written this row too.
+    pub outcome_unknown: bool,
+}
+
+type Options<DB> = <<DB as sqlx::Database>::Connection as Connection>::Options;
+
+/// A database that the example has SQL for.
+pub trait Books: onceward::Database {
+    /// Opens a transaction of the handler's own.
+    const BEGIN: &str;
+
+    /// Reads a URL.
+    fn options(url: &str) -> sqlx::Result<Options<Self>>;
+
+    /// Creates the tables that are missing.
+    fn create_tables(conn: &mut Self::Connection) -> impl Future<Output = sqlx::Result<()>> + Send;
+
+    /// Appends the event, and lowers the stock. An unknown product starts at 0.
+    fn record(
+        conn: &mut Self::Connection,
+        event: OrderEvent<'_>,
+    ) -> impl Future<Output = sqlx::Result<()>> + Send;
+}
+
+/// Connects, and creates the tables that are missing.
+pub async fn open<DB: Books>(url: &str, connections: u32) -> anyhow::Result<Pool<DB>> {
+    let open = async {
+        let options = DB::options(url)?;
+        // Not through the pool, which would retry a refused connection and then hide the cause.
+        let mut conn = tokio::time::timeout(Duration::from_secs(10), options.connect()).await??;
+        DB::create_tables(&mut conn).await?;
+        conn.close().await?;
+        anyhow::Ok(PoolOptions::new().max_connections(connections).connect_lazy_with(options))
+    };
+    open.await.with_context(|| format!("cannot open the database at {}", redact_url(url)))
+}
+
+const APPEND_EVENT: &str =
+    "INSERT INTO order_events (message_id, order_id, product_id, quantity, outcome_unknown)
+    VALUES ($1, $2, $3, $4, $5)";
+const LOWER_STOCK: &str = "INSERT INTO stock (product_id, quantity) VALUES ($1, $2)
+    ON CONFLICT (product_id) DO UPDATE SET quantity = stock.quantity + excluded.quantity";
+
+/// sqlx needs the same calls compiled for each database.
+macro_rules! queries {
+    ($create_tables:expr, $append_event:expr, $lower_stock:expr) => {
+        async fn create_tables(conn: &mut Self::Connection) -> sqlx::Result<()> {
+            sqlx::Executor::execute(conn, $create_tables).await.map(drop)
+        }
+
+        async fn record(conn: &mut Self::Connection, event: OrderEvent<'_>) -> sqlx::Result<()> {
+            let append = sqlx::query($append_event).bind(event.message_id).bind(event.order_id);
+            let append =
+                append.bind(event.product_id).bind(event.quantity).bind(event.outcome_unknown);
+            append.execute(&mut *conn).await?;
+            sqlx::query($lower_stock)
+                .bind(event.product_id)
+                .bind(-event.quantity)
+                .execute(conn)
+                .await
+                .map(drop)
+        }
+    };
+}
+
+impl Books for sqlx::Sqlite {
+    const BEGIN: &str = "BEGIN IMMEDIATE";
+
+    fn options(url: &str) -> sqlx::Result<SqliteConnectOptions> {
+        Ok(url
+            .parse::<SqliteConnectOptions>()?
+            .create_if_missing(true)
+            .journal_mode(SqliteJournalMode::Wal))
+    }
+
+    queries!(
+        "CREATE TABLE IF NOT EXISTS order_events (
+            seq INTEGER PRIMARY KEY, message_id TEXT NOT NULL, order_id TEXT NOT NULL,
+            product_id INTEGER NOT NULL, quantity INTEGER NOT NULL, outcome_unknown BOOLEAN NOT NULL);
+        CREATE TABLE IF NOT EXISTS stock (product_id INTEGER PRIMARY KEY, quantity INTEGER NOT NULL)",
+        APPEND_EVENT,
+        LOWER_STOCK
+    );
+}
+
+#[cfg(feature = "servers")]
+impl Books for sqlx::Postgres {
+    // A frozen process must not keep a product's row locked.
+    const BEGIN: &str = "BEGIN; SET LOCAL idle_in_transaction_session_timeout = '5s'";
+
+    fn options(url: &str) -> sqlx::Result<sqlx::postgres::PgConnectOptions> {
+        url.parse()
+    }
+
+    // The lock is for two processes that start together, where IF NOT EXISTS can still collide.
+    queries!(
+        "SET client_min_messages = warning;
+        SELECT pg_advisory_xact_lock(hashtext('order_events'));
+        CREATE TABLE IF NOT EXISTS order_events (
+            seq bigserial PRIMARY KEY, message_id text NOT NULL, order_id text NOT NULL,
+            product_id bigint NOT NULL, quantity bigint NOT NULL, outcome_unknown boolean NOT NULL);
+        CREATE TABLE IF NOT EXISTS stock (product_id bigint PRIMARY KEY, quantity bigint NOT NULL)",
+        APPEND_EVENT,
+        LOWER_STOCK
+    );
+}
