@@ -90,10 +90,7 @@ impl App {
 
     /// Handles orders until SIGTERM or Ctrl-C.
     pub async fn run(&self, consumer: ConsumerBuilder) -> anyhow::Result<()> {
-        // lapin logs as errors what the source expects and handles, such as a queue to be created.
-        let filter =
-            Targets::new().with_default(LevelFilter::INFO).with_target("lapin", LevelFilter::OFF);
-        tracing_subscriber::fmt().with_writer(std::io::stderr).finish().with(filter).init();
+        log_to_stderr();
         match self.database.split(':').next() {
             Some("postgres" | "postgresql") => self.run_on::<Postgres>(consumer).await,
             Some("sqlite") => self.run_on::<Sqlite>(consumer).await,
@@ -115,4 +112,12 @@ impl App {
         };
         Ok(consumer.run_until(shutdown).await?)
     }
+}
+
+/// Writes the consumer's log to standard error.
+pub fn log_to_stderr() {
+    // lapin logs as errors what the source expects and handles, such as a queue to be created.
+    let filter =
+        Targets::new().with_default(LevelFilter::INFO).with_target("lapin", LevelFilter::OFF);
+    tracing_subscriber::fmt().with_writer(std::io::stderr).finish().with(filter).init();
 }

@@ -1,1 +1,29 @@
-//! x
+//! What the tests and the crash matrix share: the real servers, feeds on them, and processes.
+
+pub mod books;
+pub mod feed;
+pub mod matrix;
+pub mod process;
+pub mod relay;
+pub mod servers;
+
+use std::time::Duration;
+
+use tokio::time::{Instant, sleep};
+
+/// How long anything that must happen may take.
+pub const PATIENCE: Duration = Duration::from_mins(2);
+
+/// A name that no earlier run has used, and that suits a consumer, topic, queue or schema.
+pub fn fresh_name() -> String {
+    format!("t{:.12}", uuid::Uuid::new_v4().simple().to_string())
+}
+
+/// Waits for a condition, and panics if it does not come.
+pub async fn eventually(what: &str, mut condition: impl AsyncFnMut() -> bool) {
+    let deadline = Instant::now() + PATIENCE;
+    while !condition().await {
+        assert!(Instant::now() < deadline, "gave up waiting until {what}");
+        sleep(Duration::from_millis(20)).await;
+    }
+}

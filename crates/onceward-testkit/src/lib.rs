@@ -1,1 +1,14 @@
-//! x
+//! Tools for testing handlers, sources and stores: the same ones that Onceward is tested with.
+//!
+//! - [`Harness`] runs a handler with no broker, through duplicates, crashes and outages.
+//! - [`conformance`] holds what every source and every store must pass.
+//! - [`Tap`] puts faults around a real source or store, and writes a [`History`] to check.
+
+pub mod conformance;
+mod harness;
+mod history;
+mod tap;
+
+pub use crate::harness::Harness;
+pub use crate::history::{Fact, History, Violation};
+pub use crate::tap::{Step, Tap, Tapped};

@@ -1,0 +1,239 @@
+use std::collections::HashMap;
+use std::fmt;
+use std::sync::{Arc, Mutex, PoisonError};
+use std::time::Duration;
+
+use async_trait::async_trait;
+use futures_util::FutureExt;
+use futures_util::future::BoxFuture;
+use onceward_core::source::{Delivery, Event, MessageSource, Receipt, Room, Subscription};
+use onceward_core::store::{
+    Admission, Change, Claim, Claimed, DedupStore, Entry, Fault, TransactionalStore, Update,
+};
+use onceward_core::{DeadLetter, Error, Key};
+
+use crate::{Fact, History};
+
+/// A point on a message's way. A failure before a call means that it was not made, and after it
+/// that its answer was lost.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Step {
+    /// Before the claim, or the transaction's inbox row.
+    BeforeClaim,
+    /// After it, and before the handler runs.
+    AfterClaim,
+    /// After the handler has succeeded, and before it is marked done or committed.
+    BeforeMark,
+    /// After the mark or commit.
+    AfterMark,
+    /// Before any other write to the store: a renewal, a release or a park.
+    BeforeUpdate,
+    /// After such a write.
+    AfterUpdate,
+    /// Before a dead letter is sent.
+    BeforeDeadLetter,
+    /// After the broker has stored it.
+    AfterDeadLetter,
+    /// Before the acknowledgement.
+    BeforeSettle,
+}
+
+type Script = dyn Fn(Step) -> BoxFuture<'static, bool> + Send + Sync;
+
+/// Wraps sources and stores, to delay or fail their calls and to record what they did.
+///
+/// The history knows a delivery by its envelope's message id, and a key by its last part. So give
+/// each message a message id that equals its id, made of letters, digits and hyphens.
+#[derive(Clone)]
+pub struct Tap {
+    history: History,
+    script: Arc<Script>,
+}
+
+impl Tap {
+    /// A tap that only records.
+    pub fn new(history: History) -> Self {
+        Self { history, script: Arc::new(|_| async { true }.boxed()) }
+    }
+
+    /// Calls `passes` at every step, which fails if it returns `false`.
+    #[must_use]
+    pub fn with_script<F>(self, passes: impl Fn(Step) -> F + Send + Sync + 'static) -> Self
+    where
+        F: Future<Output = bool> + Send + 'static,
+    {
+        Self { script: Arc::new(move |step| passes(step).boxed()), ..self }
+    }
+
+    /// Wraps a source or a store.
+    pub fn on<T>(&self, inner: T) -> Tapped<T> {
+        Tapped { inner, tap: self.clone() }
+    }
+
+    async fn pass(&self, step: Step) -> Result<(), Error> {
+        let failure = || Error::backend("a planned fault", format!("at {step:?}"));
+        (self.script)(step).await.then_some(()).ok_or_else(failure)
+    }
+
+    fn marked(&self, key: &Key) {
+        self.history.record(key.as_str().rsplit(':').next().unwrap_or_default(), Fact::Marked);
+    }
+}
+
+impl fmt::Debug for Tap {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Tap").finish_non_exhaustive()
+    }
+}
+
+/// A source or store behind a [`Tap`].
+#[derive(Clone, Debug)]
+pub struct Tapped<T> {
+    inner: T,
+    tap: Tap,
+}
+
+#[async_trait]
+#[deny(clippy::missing_trait_methods)]
+impl<S: DedupStore> DedupStore for Tapped<S> {
+    async fn open(&self) -> Result<(), Error> {
+        self.inner.open().await
+    }
+
+    async fn claim(&self, claims: &[Claim]) -> Result<Vec<Claimed>, Error> {
+        self.tap.pass(Step::BeforeClaim).await?;
+        let answers = self.inner.claim(claims).await?;
+        self.tap.pass(Step::AfterClaim).await.map(|()| answers)
+    }
+
+    async fn update(&self, updates: &[Update]) -> Result<Vec<bool>, Error> {
+        let marks = updates.iter().any(|update| update.change == Change::Complete);
+        self.tap.pass(if marks { Step::BeforeMark } else { Step::BeforeUpdate }).await?;
+        let answers = self.inner.update(updates).await?;
+        for (update, is_accepted) in updates.iter().zip(&answers) {
+            if *is_accepted && update.change == Change::Complete {
+                self.tap.marked(&update.claim.key);
+            }
+        }
+        self.tap
+            .pass(if marks { Step::AfterMark } else { Step::AfterUpdate })
+            .await
+            .map(|()| answers)
+    }
+
+    async fn sweep(&self) -> Result<bool, Error> {
+        self.inner.sweep().await
+    }
+}
+
+/// Handlers keep their own transaction type, so the tap cannot see which rows a commit holds:
+/// record [`Fact::Marked`] where you record the effects.
+#[async_trait]
+impl<S: TransactionalStore> TransactionalStore for Tapped<S> {
+    type Tx = S::Tx;
+
+    fn capacity(&self) -> usize {
+        self.inner.capacity()
+    }
+
+    async fn begin(
+        &self,
+        entries: &[Entry],
+        handler_timeout: Duration,
+    ) -> Result<(S::Tx, Vec<Admission>), Fault> {
+        self.tap.pass(Step::BeforeClaim).await.map_err(Fault::Unavailable)?;
+        let begun = self.inner.begin(entries, handler_timeout).await?;
+        self.tap.pass(Step::AfterClaim).await.map_err(Fault::Unavailable).map(|()| begun)
+    }
+
+    async fn check(&self, tx: &mut S::Tx) -> Result<(), Fault> {
+        self.inner.check(tx).await
+    }
+
+    async fn commit(&self, tx: S::Tx, unrun: &[Key], finished: &[Key]) -> Result<(), Fault> {
+        self.tap.pass(Step::BeforeMark).await.map_err(Fault::Unavailable)?;
+        self.inner.commit(tx, unrun, finished).await?;
+        self.tap.pass(Step::AfterMark).await.map_err(Fault::Unavailable)
+    }
+
+    async fn rollback(&self, tx: S::Tx) -> Result<(), Error> {
+        self.inner.rollback(tx).await
+    }
+
+    fn excuse(&self, error: &(dyn std::error::Error + 'static)) -> Option<Fault> {
+        self.inner.excuse(error)
+    }
+}
+
+#[async_trait]
+#[deny(clippy::missing_trait_methods)]
+impl<S: MessageSource> MessageSource for Tapped<S> {
+    async fn subscribe(&self, consumer: &str) -> Result<Box<dyn Subscription>, Error> {
+        let inner = self.inner.subscribe(consumer).await?;
+        Ok(Box::new(TappedSubscription { inner, tap: self.tap.clone(), ids: Mutex::default() }))
+    }
+
+    fn longest_hold(&self) -> Option<Duration> {
+        self.inner.longest_hold()
+    }
+}
+
+struct TappedSubscription {
+    inner: Box<dyn Subscription>,
+    tap: Tap,
+    ids: Mutex<HashMap<Receipt, String>>,
+}
+
+fn id_of(delivery: &Delivery) -> Option<String> {
+    delivery.envelope.message_id.as_deref().map(|id| String::from_utf8_lossy(id).into_owned())
+}
+
+#[async_trait]
+#[deny(clippy::missing_trait_methods)]
+impl Subscription for TappedSubscription {
+    async fn receive(&self, room: Room) -> Result<Event, Error> {
+        let event = self.inner.receive(room).await?;
+        if let Event::Deliveries(deliveries) = &event {
+            let ids =
+                deliveries.iter().filter_map(|delivery| Some((delivery.receipt, id_of(delivery)?)));
+            self.ids.lock().unwrap_or_else(PoisonError::into_inner).extend(ids);
+        }
+        Ok(event)
+    }
+
+    async fn settle(&self, receipts: &[Receipt]) {
+        if self.tap.pass(Step::BeforeSettle).await.is_err() {
+            return;
+        }
+        for receipt in receipts {
+            let id = self.ids.lock().unwrap_or_else(PoisonError::into_inner).remove(receipt);
+            id.into_iter().for_each(|id| self.tap.history.record(id, Fact::Settled));
+        }
+        self.inner.settle(receipts).await;
+    }
+
+    async fn park(&self, letters: &[DeadLetter]) -> Vec<Result<(), Error>> {
+        let parked = async {
+            self.tap.pass(Step::BeforeDeadLetter).await?;
+            let results = self.inner.park(letters).await;
+            let stored = letters.iter().zip(&results).filter(|(_, result)| result.is_ok());
+            for id in stored.filter_map(|(letter, _)| id_of(letter.delivery())) {
+                self.tap.history.record(id, Fact::Parked);
+            }
+            self.tap.pass(Step::AfterDeadLetter).await.map(|()| results)
+        };
+        let fail_all = |error: Error| {
+            letters.iter().map(|_| Err(Error::backend("parking", error.to_string()))).collect()
+        };
+        parked.await.unwrap_or_else(fail_all)
+    }
+
+    fn set_paused(&self, stream: u64, paused: bool) {
+        self.inner.set_paused(stream, paused);
+    }
+
+    async fn close(&self) {
+        self.inner.close().await;
+    }
+}

@@ -1,0 +1,11 @@
+//! The real pipeline with no server: on memory, and on virtual time.
+
+mod bad_input;
+mod conformance;
+mod crashes;
+mod flow;
+mod outages;
+mod parking;
+mod simulation;
+mod start_and_stop;
+mod support;

@@ -1,0 +1,24 @@
+//! Runs the full crash matrix, and prints its table.
+
+use clap::Parser;
+use onceward_integration::{matrix, servers};
+
+/// Runs the crash matrix on the servers of `make services`, which it stops and starts
+#[derive(Parser)]
+struct Flags {
+    /// How often each fault happens
+    #[arg(long, default_value_t = 6)]
+    rounds: usize,
+    /// How many new orders each row gets before each fault
+    #[arg(long, default_value_t = 5_000)]
+    orders: usize,
+}
+
+#[tokio::main]
+async fn main() -> Result<(), String> {
+    let Flags { rounds, orders } = Flags::parse();
+    let _servers = servers::exclusive().await;
+    let table = matrix::run(rounds, orders).await;
+    print!("{table}");
+    table.check()
+}

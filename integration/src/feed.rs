@@ -1,0 +1,227 @@
+//! A new topic or queue, with what tests need to fill and inspect it.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use async_trait::async_trait;
+use lapin::options::QueueDeclareOptions;
+use lapin::types::{AMQPValue, FieldTable};
+use lapin::{Channel, Connection, ConnectionProperties};
+use onceward::source::{Event, MessageSource, Room};
+use onceward::{
+    Envelope, KafkaPublisher, KafkaSource, Outgoing, Publisher, RabbitPublisher, RabbitSource,
+};
+use onceward_examples::local;
+use onceward_testkit::conformance::SourceFixture;
+use rdkafka::consumer::{BaseConsumer, Consumer};
+use rdkafka::{ClientConfig, Offset, TopicPartitionList};
+use tokio::sync::OnceCell;
+
+use crate::servers::{AMQP, KAFKA};
+use crate::{PATIENCE, eventually, fresh_name};
+
+const QUERY_TIMEOUT: Duration = Duration::from_secs(30);
+
+/// A broker, in one of its modes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Broker {
+    /// Kafka, with the classic cooperative group protocol.
+    Kafka,
+    /// Kafka, with `group.protocol=consumer`.
+    KafkaNewProtocol,
+    /// A classic RabbitMQ queue.
+    Classic,
+    /// A quorum queue without a delivery limit.
+    Quorum,
+}
+
+impl Broker {
+    /// The ones that differ in how they deliver again.
+    pub const ALL: [Self; 3] = [Self::Kafka, Self::Classic, Self::Quorum];
+
+    /// Whether it keeps a log with offsets.
+    pub fn is_kafka(self) -> bool {
+        matches!(self, Self::Kafka | Self::KafkaNewProtocol)
+    }
+}
+
+/// The order `m-N`, in the lane `o-LANE`, for one of `products`.
+pub fn order(number: usize, lane: usize, products: usize) -> Envelope {
+    let (id, order_id) = (format!("m-{number}"), format!("o-{lane}"));
+    let body = serde_json::json!({
+        "messageId": id, "orderId": order_id, "productId": number * 7 % products, "quantity": 1 + number % 3
+    });
+    Envelope::new(body.to_string()).with_key(order_id).with_message_id(id)
+}
+
+/// Orders in lanes of their own.
+pub fn orders(numbers: impl IntoIterator<Item = usize>) -> Vec<Envelope> {
+    numbers.into_iter().map(|number| order(number, number, 1_000)).collect()
+}
+
+/// A channel on a new connection, which must be kept for as long.
+pub async fn amqp_channel() -> (Connection, Channel) {
+    let connection = Connection::connect(AMQP, ConnectionProperties::default()).await.unwrap();
+    let channel = connection.create_channel().await.unwrap();
+    (connection, channel)
+}
+
+/// A topic or queue that has the name of the consumer that reads it.
+pub struct Feed {
+    /// Where it is.
+    pub broker: Broker,
+    /// Its name, and the consumer's.
+    pub name: String,
+    partitions: i32,
+    publisher: Box<dyn Publisher>,
+    group: OnceCell<Arc<BaseConsumer>>,
+}
+
+impl Feed {
+    /// Creates it. Only Kafka has partitions.
+    pub async fn create(broker: Broker, name: &str, partitions: i32) -> Self {
+        let publisher: Box<dyn Publisher> = if broker.is_kafka() {
+            local::create_topic(KAFKA, name, partitions).await.unwrap();
+            Box::new(KafkaPublisher::builder(KAFKA).build().unwrap())
+        } else {
+            let mut arguments = FieldTable::default();
+            if broker == Broker::Quorum {
+                arguments.insert("x-queue-type".into(), AMQPValue::LongString("quorum".into()));
+                arguments.insert("x-delivery-limit".into(), AMQPValue::LongInt(-1));
+            }
+            local::declare_queue(AMQP, name, arguments).await.unwrap();
+            Box::new(RabbitPublisher::new(AMQP))
+        };
+        let feed =
+            Self { broker, name: name.to_owned(), partitions, publisher, group: OnceCell::new() };
+        if broker.is_kafka() {
+            eventually("the topic has leaders", async || feed.log_ends().await.is_some()).await;
+        }
+        feed
+    }
+
+    /// The flags that make `orders-mixed` read it.
+    pub fn flags(&self) -> [String; 4] {
+        let flags = if self.broker.is_kafka() {
+            ["--kafka", KAFKA, "--topic"]
+        } else {
+            ["--amqp", AMQP, "--queue"]
+        };
+        [flags[0], flags[1], flags[2], &self.name].map(str::to_owned)
+    }
+
+    /// Sends to another topic or queue of the same broker.
+    pub async fn send_to(&self, destination: &str, envelopes: Vec<Envelope>) {
+        let messages: Vec<_> =
+            envelopes.into_iter().map(|envelope| Outgoing::new(destination, envelope)).collect();
+        self.publisher.publish(&messages).await.into_iter().for_each(Result::unwrap);
+    }
+
+    /// Sends dead letters back to the consumer.
+    pub async fn replay(&self, letters: Vec<Envelope>) {
+        let suffix = if self.broker.is_kafka() { ".replay" } else { "" };
+        self.send_to(&format!("{}{suffix}", self.name), letters).await;
+    }
+
+    /// What a new consumer would get: on Kafka all that is not committed, on RabbitMQ what is ready.
+    pub async fn backlog(&self) -> i64 {
+        if !self.broker.is_kafka() {
+            let passive = QueueDeclareOptions { passive: true, ..QueueDeclareOptions::default() };
+            let (_connection, channel) = amqp_channel().await;
+            let queue = channel
+                .queue_declare(self.name.as_str().into(), passive, FieldTable::default())
+                .await;
+            return queue.unwrap().message_count().into();
+        }
+        let committed = self.committed().await.into_iter().flatten().sum::<i64>();
+        self.log_ends().await.map_or(i64::MAX, |ends| ends - committed)
+    }
+
+    /// The group's offset in each partition.
+    pub async fn committed(&self) -> Vec<Option<i64>> {
+        let committed = self.ask_group(Offset::Invalid, |group, list| {
+            let committed = group.committed_offsets(list, QUERY_TIMEOUT).unwrap();
+            committed
+                .elements()
+                .iter()
+                .map(|element| element.offset().to_raw().filter(|offset| *offset >= 0))
+                .collect()
+        });
+        committed.await
+    }
+
+    /// Resets the group to the start of the log, as an operator would.
+    pub async fn rewind(&self) {
+        let commit =
+            |group: &BaseConsumer, list| group.commit(&list, rdkafka::consumer::CommitMode::Sync);
+        self.ask_group(Offset::Offset(0), commit).await.unwrap();
+    }
+
+    async fn log_ends(&self) -> Option<i64> {
+        let ends = self.ask_group(Offset::End, |group, list| {
+            let ends = group.offsets_for_times(list, QUERY_TIMEOUT).ok()?;
+            ends.elements()
+                .iter()
+                .map(|element| element.offset().to_raw().filter(|end| *end >= 0))
+                .sum()
+        });
+        ends.await
+    }
+
+    async fn ask_group<R: Send + 'static>(
+        &self,
+        offset: Offset,
+        ask: fn(&BaseConsumer, TopicPartitionList) -> R,
+    ) -> R {
+        let mut config = ClientConfig::new();
+        config
+            .set("bootstrap.servers", KAFKA)
+            .set("group.id", &self.name)
+            .set("enable.auto.commit", "false");
+        let group =
+            self.group.get_or_init(async || Arc::new(config.create().unwrap())).await.clone();
+        let mut list = TopicPartitionList::new();
+        (0..self.partitions)
+            .for_each(|number| list.add_partition_offset(&self.name, number, offset).unwrap());
+        tokio::task::spawn_blocking(move || ask(&group, list)).await.unwrap()
+    }
+
+    /// Waits for this many messages of another topic or queue, and leaves them there.
+    pub async fn peek(&self, name: &str, count: usize) -> Vec<Envelope> {
+        let source: Box<dyn MessageSource> = if self.broker.is_kafka() {
+            Box::new(KafkaSource::new(KAFKA).topic(name).option("group.id", fresh_name()))
+        } else {
+            Box::new(RabbitSource::new(AMQP).queue(name).prefetch(count.try_into().unwrap()))
+        };
+        let (reader, mut envelopes) = (source.subscribe("peek").await.unwrap(), Vec::new());
+        while envelopes.len() < count {
+            let event =
+                tokio::time::timeout(PATIENCE, reader.receive(Room::new(count, usize::MAX))).await;
+            if let Event::Deliveries(deliveries) = event.expect("the messages are there").unwrap() {
+                envelopes.extend(deliveries.into_iter().map(|delivery| delivery.envelope));
+            }
+        }
+        reader.close().await;
+        envelopes
+    }
+}
+
+#[async_trait]
+impl SourceFixture for Feed {
+    fn source(&self) -> Box<dyn MessageSource> {
+        let kafka = KafkaSource::new(KAFKA).topic(&self.name);
+        match self.broker {
+            Broker::Kafka => Box::new(kafka),
+            Broker::KafkaNewProtocol => Box::new(kafka.option("group.protocol", "consumer")),
+            Broker::Classic | Broker::Quorum => Box::new(RabbitSource::new(AMQP).queue(&self.name)),
+        }
+    }
+
+    async fn send(&self, envelopes: Vec<Envelope>) {
+        self.send_to(&self.name, envelopes).await;
+    }
+
+    async fn dead_letters(&self, count: usize) -> Vec<Envelope> {
+        self.peek(&format!("{}.dlq", self.name), count).await
+    }
+}

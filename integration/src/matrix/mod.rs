@@ -1,0 +1,181 @@
+//! The crash matrix: real processes on real servers, under every fault in turn.
+//!
+//! All rows run at once, so that one restart of a server hits them all.
+
+mod row;
+
+use std::fmt;
+
+use futures_util::future::join_all;
+
+use self::row::Row;
+use crate::feed::Broker;
+use crate::relay::Relay;
+use crate::servers::{AMQP, KAFKA, Outage, POSTGRES, REDIS};
+
+/// How duplicates are kept out.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Pattern {
+    /// Onceward's inbox on PostgreSQL.
+    Transactional,
+    /// Onceward's leases on Redis.
+    Leased,
+    /// A control: check, handle, then set.
+    CheckThenSet,
+    /// A control: set if absent, then handle.
+    SetThenHandle,
+}
+
+impl Pattern {
+    const ALL: [Self; 4] =
+        [Self::Transactional, Self::Leased, Self::CheckThenSet, Self::SetThenHandle];
+
+    fn is_control(self) -> bool {
+        matches!(self, Self::CheckThenSet | Self::SetThenHandle)
+    }
+}
+
+#[derive(Clone, Copy, Debug)]
+enum Fault {
+    Kill,
+    Freeze,
+    RebalanceStorm,
+    BrokerRestart,
+    StoreRestart,
+    CutConnections,
+}
+
+const FAULTS: [Fault; 6] = [
+    Fault::Kill,
+    Fault::Freeze,
+    Fault::RebalanceStorm,
+    Fault::BrokerRestart,
+    Fault::StoreRestart,
+    Fault::CutConnections,
+];
+
+struct Relays {
+    kafka: Relay,
+    others: Vec<Relay>,
+}
+
+impl Relays {
+    fn reroute(&self, flag: &str) -> String {
+        self.others
+            .iter()
+            .fold(flag.replace(KAFKA, &self.kafka.address), |flag, relay| relay.reroute(&flag))
+    }
+}
+
+/// What one row came to.
+#[derive(Clone, Copy, Debug)]
+pub struct Tally {
+    broker: Broker,
+    pattern: Pattern,
+    messages: usize,
+    faults: usize,
+    lost: usize,
+    repeated: usize,
+    unflagged: usize,
+    reordered: usize,
+}
+
+/// The matrix's result, which shows as a Markdown table.
+#[derive(Debug)]
+pub struct Table(Vec<Tally>);
+
+/// Runs every fault `rounds` times, each while the rows work on `orders_per_fault` new orders.
+/// The caller must have the servers to itself.
+pub async fn run(rounds: usize, orders_per_fault: usize) -> Table {
+    let relays = Relays {
+        kafka: Relay::to_kafka().await,
+        others: join_all([AMQP, REDIS, POSTGRES].map(Relay::to)).await,
+    };
+    let cells =
+        Pattern::ALL.into_iter().flat_map(|pattern| Broker::ALL.map(|broker| (broker, pattern)));
+    let mut rows =
+        join_all(cells.map(|(broker, pattern)| Row::start(broker, pattern, &relays))).await;
+
+    for (round, fault) in (1..=rounds).flat_map(|round| FAULTS.map(|fault| (round, fault))) {
+        eprintln!("round {round} of {rounds}: {fault:?}");
+        let hit = async |row: &mut Row| {
+            // The controls need few orders to fail.
+            row.load(if row.pattern.is_control() {
+                orders_per_fault.min(1_000)
+            } else {
+                orders_per_fault
+            })
+            .await;
+            match fault {
+                Fault::Kill => row.kill_both().await,
+                Fault::Freeze => row.freeze_one().await,
+                Fault::RebalanceStorm => row.churn().await,
+                _ => {}
+            }
+        };
+        join_all(rows.iter_mut().map(hit)).await;
+        match fault {
+            Fault::BrokerRestart => Outage::of(&["rabbitmq", "kafka"]).await.end().await,
+            Fault::StoreRestart => Outage::of(&["redis", "postgres"]).await.end().await,
+            Fault::CutConnections => {
+                relays.others.iter().chain([&relays.kafka]).for_each(Relay::cut)
+            }
+            _ => {}
+        }
+    }
+    join_all(rows.iter_mut().map(Row::drain)).await;
+    Table(join_all(rows.into_iter().map(|row| row.tally(rounds * FAULTS.len()))).await)
+}
+
+impl Table {
+    /// Checks that the guarantees held, and that the controls did not.
+    pub fn check(&self) -> Result<(), String> {
+        for row in &self.0 {
+            let is_broken = match row.pattern {
+                Pattern::Transactional => row.lost + row.repeated + row.reordered > 0,
+                Pattern::Leased => row.lost + row.unflagged + row.reordered > 0,
+                Pattern::CheckThenSet | Pattern::SetThenHandle => false,
+            };
+            if is_broken {
+                return Err(format!("a guarantee was broken: {row:?}"));
+            }
+        }
+        let fails = |pattern, harm: fn(&Tally) -> usize| {
+            self.0.iter().any(|row| row.pattern == pattern && harm(row) > 0)
+        };
+        if !fails(Pattern::CheckThenSet, |row| row.unflagged)
+            || !fails(Pattern::SetThenHandle, |row| row.lost)
+        {
+            return Err("a control came through unharmed, so the faults prove nothing".to_owned());
+        }
+        Ok(())
+    }
+}
+
+impl fmt::Display for Table {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        writeln!(
+            f,
+            "| Pattern | Broker | Messages | Faults | Lost | Repeated | Repeated without a warning |"
+        )?;
+        writeln!(f, "| --- | --- | ---: | ---: | ---: | ---: | ---: |")?;
+        for Tally { broker, pattern, messages, faults, lost, repeated, unflagged, .. } in &self.0 {
+            let pattern = match pattern {
+                Pattern::Transactional => "Transactional, PostgreSQL",
+                Pattern::Leased => "Leased, Redis",
+                Pattern::CheckThenSet => "Control: check, handle, set",
+                Pattern::SetThenHandle => "Control: set if absent, handle",
+            };
+            let broker = match broker {
+                Broker::Kafka | Broker::KafkaNewProtocol => "Kafka",
+                Broker::Classic => "RabbitMQ classic",
+                Broker::Quorum => "RabbitMQ quorum",
+            };
+            writeln!(
+                f,
+                "| {pattern} | {broker} | {messages} | {faults} | {lost} | {repeated} | {unflagged} |"
+            )?;
+        }
+        Ok(())
+    }
+}

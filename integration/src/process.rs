@@ -1,0 +1,93 @@
+//! A real consumer process.
+
+use std::ffi::OsStr;
+use std::process::{ExitStatus, Stdio};
+
+use nix::sys::signal::{Signal, kill};
+use nix::unistd::Pid;
+use tempfile::NamedTempFile;
+use tokio::process::{Child, Command};
+
+use crate::{PATIENCE, eventually};
+
+/// It is killed when this is dropped.
+pub struct Process {
+    child: Child,
+    log: NamedTempFile,
+}
+
+impl Process {
+    /// Starts one of the workspace's programs.
+    pub fn spawn(program: &str, flags: impl IntoIterator<Item = impl AsRef<OsStr>>) -> Self {
+        let own = std::env::current_exe().unwrap();
+        let path = own
+            .ancestors()
+            .skip(1)
+            .take(2)
+            .map(|folder| folder.join(program))
+            .find(|path| path.exists());
+        let path = path.unwrap_or_else(|| panic!("{program} is not built; run `make test`"));
+        let log = NamedTempFile::new().unwrap();
+        let mut command = Command::new(path);
+        command
+            .args(flags)
+            .stdin(Stdio::null())
+            .stdout(Stdio::null())
+            .stderr(log.reopen().unwrap());
+        Self { child: command.kill_on_drop(true).spawn().unwrap(), log }
+    }
+
+    /// Starts it, and waits until it has connected.
+    pub async fn start(program: &str, flags: impl IntoIterator<Item = impl AsRef<OsStr>>) -> Self {
+        let mut process = Self::spawn(program, flags);
+        process.wait_for_log("the consumer started").await;
+        process
+    }
+
+    /// Waits until its log has this text.
+    pub async fn wait_for_log(&mut self, text: &str) {
+        eventually(text, async || {
+            self.assert_alive();
+            self.log().contains(text)
+        })
+        .await;
+    }
+
+    /// What it has written to standard error.
+    pub fn log(&self) -> String {
+        std::fs::read_to_string(&self.log).unwrap()
+    }
+
+    /// Whether it has ended.
+    pub fn has_exited(&mut self) -> bool {
+        self.child.try_wait().unwrap().is_some()
+    }
+
+    fn assert_alive(&mut self) {
+        assert!(!self.has_exited(), "a process ended by itself:\n{}", self.log());
+    }
+
+    /// Sends a signal to a process that must still be running.
+    pub fn signal(&mut self, signal: Signal) {
+        self.assert_alive();
+        kill(Pid::from_raw(self.child.id().unwrap().cast_signed()), signal).unwrap();
+    }
+
+    /// Waits for its end.
+    pub async fn exit(&mut self) -> ExitStatus {
+        tokio::time::timeout(PATIENCE, self.child.wait()).await.expect("the process ends").unwrap()
+    }
+
+    /// Sends SIGKILL, and waits for its end.
+    pub async fn kill(&mut self) {
+        self.signal(Signal::SIGKILL);
+        self.exit().await;
+    }
+
+    /// Sends SIGTERM, and waits for a clean exit.
+    pub async fn terminate(&mut self) {
+        self.signal(Signal::SIGTERM);
+        let status = self.exit().await;
+        assert!(status.success(), "SIGTERM ended in {status}:\n{}", self.log());
+    }
+}

@@ -1,0 +1,37 @@
+//! Every adapter and store of ours, through the test kit's suites.
+
+use futures_util::future::join_all;
+use onceward::{Inbox, RedisStore};
+use onceward_integration::books::Books;
+use onceward_integration::feed::{Broker, Feed};
+use onceward_integration::{on_pool, servers};
+use onceward_testkit::conformance::{self, SourceCapabilities, StoreCapabilities};
+
+#[tokio::test]
+async fn every_source_conforms() {
+    let _servers = servers::shared().await;
+    let check = async |broker: Broker| {
+        let mut capabilities = SourceCapabilities::default();
+        capabilities.settles_singly = !broker.is_kafka();
+        conformance::source(capabilities, async |consumer| {
+            Feed::create(broker, &consumer, 1).await
+        })
+        .await;
+    };
+    join_all([Broker::Kafka, Broker::KafkaNewProtocol, Broker::Classic, Broker::Quorum].map(check))
+        .await;
+}
+
+#[tokio::test]
+async fn the_redis_store_conforms() {
+    let _servers = servers::shared().await;
+    conformance::store(StoreCapabilities::default(), || RedisStore::new(servers::REDIS)).await;
+}
+
+#[tokio::test]
+async fn every_sql_store_conforms() {
+    let _servers = servers::shared().await;
+    for books in Books::on_each().await {
+        on_pool!(&books.pool, pool => conformance::store(StoreCapabilities::default(), || Inbox::new(pool.clone())).await);
+    }
+}

@@ -1,0 +1,81 @@
+//! A Redis that evicts, is full, refuses writes or forgets.
+
+use onceward::store::DedupStore;
+use onceward::{Problem, RedisStore};
+use onceward_integration::feed::{Broker, orders};
+use onceward_integration::servers::{self, REDIS};
+use redis::TypedCommands;
+use tokio_util::sync::CancellationToken;
+
+use crate::rig::*;
+
+fn connect() -> redis::Connection {
+    redis::Client::open(REDIS).unwrap().get_connection().unwrap()
+}
+
+/// A server setting that is changed until this is dropped.
+struct Setting(&'static str, &'static str);
+
+impl Setting {
+    fn change(name: &'static str, value: &str, usual: &'static str) -> Self {
+        redis::cmd("CONFIG").arg(&["SET", name, value]).exec(&mut connect()).unwrap();
+        Self(name, usual)
+    }
+}
+
+impl Drop for Setting {
+    fn drop(&mut self) {
+        redis::cmd("CONFIG").arg(&["SET", self.0, self.1]).exec(&mut connect()).unwrap();
+    }
+}
+
+#[tokio::test]
+async fn an_eviction_policy_is_refused_unless_overridden() {
+    let _servers = servers::exclusive().await;
+    let _policy = Setting::change("maxmemory-policy", "volatile-lru", "noeviction");
+    let error = RedisStore::new(REDIS).open().await.unwrap_err().to_string();
+    assert!(error.contains("volatile-lru") && error.contains("noeviction"), "{error}");
+    RedisStore::new(REDIS).allow_eviction(true).open().await.unwrap();
+}
+
+#[tokio::test]
+async fn a_full_or_read_only_redis_pauses_the_consumer_and_only_the_completion_is_retried() {
+    let _servers = servers::exclusive().await;
+    for refusing in ["maxmemory", "min-replicas-to-write"] {
+        let (rig, release) =
+            (Rig::new(Broker::Classic, Store::Redis, 1).await, CancellationToken::new());
+        let released = release.clone();
+        let running = rig.start(rig.consumer().max_attempts(1), move |_| {
+            let released = released.clone().cancelled_owned();
+            async { Ok(released.await) }
+        });
+        rig.send(orders([0])).await;
+        rig.until_called(1).await;
+        let setting = Setting::change(refusing, "1", "0");
+        release.cancel();
+        rig.send(orders(1..10)).await;
+        let status = running
+            .until(|status| status.held == 10 && status.problems.contains(&Problem::StoreDown))
+            .await;
+        assert_eq!((finished(&status), rig.calls().len()), (0, 1));
+        drop(setting);
+        running.finish(10).await;
+        rig.assert_each_once(10).await;
+    }
+}
+
+/// The documented limit: a replica that is promoted without a record cannot warn of a repeat.
+#[tokio::test]
+async fn a_record_that_redis_has_lost_lets_its_message_run_again() {
+    on_each(&[Broker::Classic], &[Store::Redis], async |rig| {
+        let running = rig.start(rig.consumer(), succeed);
+        rig.send(orders([0])).await;
+        running.until(|status| status.counts.applied == 1).await;
+        let key = format!("ow1:{}::m-0", rig.feed.name);
+        let record = connect().get_del(key).unwrap().unwrap();
+        assert!(record.starts_with("done ") && record.ends_with(" -"), "{record}");
+        rig.send(orders([0])).await;
+        assert_eq!(running.finish(2).await.counts.applied, 2);
+    })
+    .await;
+}

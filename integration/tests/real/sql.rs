@@ -1,0 +1,325 @@
+//! The inbox on real databases.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::time::Duration;
+
+use futures_util::future::join_all;
+use onceward::memory::MemorySource;
+use onceward::store::{Admission, DedupStore, Entry, TransactionalStore};
+use onceward::{
+    Consumer, ConsumerBuilder, HandlerError, Id, Inbox, Key, Lanes, Message, Problem, Reason,
+    TransactionalHandler, Tx,
+};
+use onceward_examples::books::open;
+use onceward_examples::orders::{Order, PlaceOrder};
+use onceward_integration::books::Books;
+use onceward_integration::feed::{order, orders};
+use onceward_integration::relay::Relay;
+use onceward_integration::{eventually, fresh_name, on_pool, servers};
+use onceward_testkit::{Harness, History, Step};
+use sqlx::migrate::{Migration, MigrationType, Migrator};
+use sqlx::postgres::PgPoolOptions;
+use sqlx::{Connection, Executor, Postgres, SqlSafeStr, Sqlite};
+
+use crate::rig::*;
+
+fn identified(consumer: ConsumerBuilder) -> ConsumerBuilder {
+    consumer
+        .id(Id::json("/messageId"))
+        .lanes(Lanes::by(Id::json("/orderId")))
+        .backoff(SECOND / 100, SECOND / 100)
+}
+
+/// Runs a handler over the orders 0 to 19, and returns the reasons and errors of what it parked.
+async fn run<DB: onceward::Database>(
+    books: &Books,
+    handler: impl TransactionalHandler<Order, Tx<DB>> + Clone,
+) -> Vec<(Reason, String)>
+where
+    DB: onceward_examples::books::Books,
+{
+    let inbox = Inbox::new(open::<DB>(&books.url, 2).await.unwrap());
+    let harness = Harness::with_store(inbox, move |consumer, inbox| {
+        identified(consumer).transactional(inbox, handler.clone())
+    });
+    orders(0..20).into_iter().for_each(|order| harness.deliver_envelope(order));
+    harness.settled().await;
+    books.tell(&History::new()).await;
+    harness
+        .dead_letters()
+        .iter()
+        .map(|letter| (letter.reason(), letter.error().to_owned()))
+        .collect()
+}
+
+#[tokio::test]
+async fn a_kill_at_each_step_leaves_inbox_row_and_business_rows_together_or_not_at_all() {
+    let _servers = servers::shared().await;
+    for books in Books::on_each().await {
+        let harness = on_pool!(&books.pool, pool => Harness::with_store(Inbox::new(pool.clone()), |consumer, inbox| {
+            identified(consumer).transactional(inbox, PlaceOrder::default())
+        }));
+        let steps = [
+            Step::BeforeClaim,
+            Step::AfterClaim,
+            Step::BeforeMark,
+            Step::AfterMark,
+            Step::BeforeSettle,
+        ];
+        for (number, step) in steps.into_iter().enumerate() {
+            harness.crash_at(step);
+            harness.deliver_envelope(orders([number]).remove(0));
+            harness.settled().await;
+            let rows =
+                (books.rows().await, books.number("SELECT count(*) FROM onceward_inbox").await);
+            assert_eq!(
+                (harness.starts(), rows),
+                (number + 2, (number as i64 + 1, number as i64 + 1)),
+                "{step:?}"
+            );
+        }
+        assert_eq!(books.number("SELECT count(*) FROM onceward_claims").await, 0);
+    }
+}
+
+#[tokio::test]
+async fn a_handler_that_swallows_an_sql_error_has_failed_and_its_neighbours_have_not() {
+    let _servers = servers::shared().await;
+    let books = Books::on_postgres().await;
+    let swallow = async |order: Message<Order>, tx: &mut Tx<Postgres>| {
+        let is_bad = order.id() == b"m-7";
+        PlaceOrder::default().handle(order, tx).await?;
+        if is_bad {
+            tx.conn().execute("SELECT 1 / 0").await.unwrap_err();
+        }
+        Ok(())
+    };
+    let parked = run(&books, swallow).await;
+    assert!(
+        matches!(&parked[..], [(Reason::Failed, error)] if error.contains("pass SQL errors on")),
+        "{parked:?}"
+    );
+    assert_eq!((books.rows().await, books.distinct().await), (19, 19));
+}
+
+#[tokio::test]
+async fn a_sqlite_error_that_ends_the_transaction_is_noticed_before_the_next_handler_writes() {
+    let books = Books::on_sqlite().await;
+    let swallow = async |order: Message<Order>, tx: &mut Tx<Sqlite>| {
+        let is_bad = order.id() == b"m-7";
+        PlaceOrder::default().handle(order, tx).await?;
+        if is_bad {
+            tx.conn().execute("INSERT OR ROLLBACK INTO stock VALUES (1, NULL)").await.unwrap_err();
+        }
+        Ok(())
+    };
+    assert_eq!(run(&books, swallow).await.len(), 1);
+    assert_eq!((books.rows().await, books.distinct().await), (19, 19));
+}
+
+#[tokio::test]
+async fn a_savepoint_works_and_already_applied_rolls_back_only_its_own_writes() {
+    let _servers = servers::shared().await;
+    let books = Books::on_postgres().await;
+    let handler = async |order: Message<Order>, tx: &mut Tx<Postgres>| {
+        let exists = order.id() == b"m-7";
+        let mut savepoint = tx.conn().begin().await?;
+        savepoint.execute("SELECT 1 / 0").await.unwrap_err();
+        savepoint.rollback().await?;
+        PlaceOrder::default().handle(order, tx).await?;
+        if exists { Err(HandlerError::already_applied()) } else { Ok(()) }
+    };
+    assert_eq!(run(&books, handler).await, []);
+    assert_eq!(
+        (books.rows().await, books.number("SELECT count(*) FROM onceward_inbox").await),
+        (19, 20)
+    );
+}
+
+#[tokio::test]
+async fn a_serialization_failure_or_a_lost_connection_spends_no_attempt_even_through_anyhow() {
+    let _servers = servers::shared().await;
+    for sql in [
+        "DO $$ BEGIN RAISE serialization_failure; END $$",
+        "SELECT pg_terminate_backend(pg_backend_pid())",
+    ] {
+        let (books, calls) = (Books::on_postgres().await, Arc::new(AtomicUsize::new(0)));
+        let handler = async move |order: Message<Order>, tx: &mut Tx<Postgres>| {
+            assert_eq!(order.attempt(), 1);
+            if order.id() == b"m-0" && calls.fetch_add(1, Ordering::Relaxed) < 4 {
+                anyhow::Context::context(tx.conn().execute(sql).await, "while charging")?;
+            }
+            PlaceOrder::default().handle(order, tx).await
+        };
+        assert_eq!((run(&books, handler).await, books.rows().await), (vec![], 20));
+    }
+}
+
+#[tokio::test]
+async fn a_time_out_during_begin_on_a_pool_of_one_leaves_no_open_transaction_behind() {
+    let _servers = servers::shared().await;
+    let (books, relay) = (Books::on_postgres().await, Relay::to(servers::POSTGRES).await);
+    let pool = PgPoolOptions::new().max_connections(1).test_before_acquire(false);
+    let pool = pool.connect_lazy(&relay.reroute(&books.url)).unwrap();
+    let inbox = Inbox::new(pool.clone());
+    inbox.open().await.unwrap();
+    let entries = [Entry::new(Key::new("test", "", b"m-0"), 60 * SECOND)];
+    let idle = "SELECT count(*) FROM pg_stat_activity
+        WHERE application_name = current_setting('application_name') AND state LIKE 'idle in%'";
+
+    eventually("the connection is back", async || pool.num_idle() == 1).await;
+    relay.hold_replies(true);
+    tokio::select! {
+        _ = inbox.begin(&entries, 60 * SECOND) => panic!("no reply can have come"),
+        () = eventually("BEGIN has arrived", async || books.number(idle).await == 1) => {}
+    }
+    relay.hold_replies(false);
+
+    let (tx, _) = inbox.begin(&entries, 60 * SECOND).await.unwrap();
+    inbox.commit(tx, &[], &[]).await.unwrap();
+    assert_eq!(books.number("SELECT count(*) FROM onceward_inbox").await, 1);
+    eventually("nothing is idle in a transaction", async || books.number(idle).await == 0).await;
+}
+
+#[tokio::test]
+async fn a_read_only_database_means_no_handler_call() {
+    let _servers = servers::shared().await;
+    let (books, role) = (Books::on_postgres().await, fresh_name());
+    books.execute(format!("CREATE ROLE {role} SUPERUSER LOGIN PASSWORD 'onceward'")).await;
+    let pool = open::<Postgres>(&books.url.replacen("//postgres", &format!("//{role}"), 1), 2)
+        .await
+        .unwrap();
+    let set_read_only = async |value| {
+        books
+            .execute(format!("ALTER ROLE {role} SET default_transaction_read_only = {value}"))
+            .await;
+        books.execute(format!("SELECT pg_terminate_backend(pid, 5000) FROM pg_stat_activity WHERE usename = '{role}'")).await;
+    };
+    let harness = Harness::with_store(Inbox::new(pool), |consumer, inbox| {
+        identified(consumer).max_attempts(1).transactional(inbox, PlaceOrder::default())
+    });
+    harness.settled().await;
+    set_read_only(true).await;
+    harness.deliver_envelope(orders([0]).remove(0));
+    harness.until(|status| status.problems.contains(&Problem::StoreDown)).await;
+    set_read_only(false).await;
+    assert_eq!(harness.settled().await.counts.applied, 1);
+    assert_eq!(books.progress().await, 1, "no earlier call drew a sequence number");
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn groups_that_all_lower_one_of_ten_products_split_before_they_deadlock() {
+    let _servers = servers::shared().await;
+    let (books, queue) = (Books::on_postgres().await, MemorySource::new());
+    (0..3_000).for_each(|number| queue.push(order(number, number, 10)));
+    let deadlocks = Arc::new(AtomicUsize::new(0));
+    let counted = deadlocks.clone();
+    let handler = async move |order: Message<Order>, tx: &mut Tx<Postgres>| {
+        let result = PlaceOrder::default().handle(order, tx).await;
+        let is_deadlock =
+            result.as_ref().is_err_and(|error| error.to_string().contains("deadlock"));
+        counted.fetch_add(is_deadlock.into(), Ordering::Relaxed);
+        result
+    };
+    let inbox = Inbox::new(open::<Postgres>(&books.url, 16).await.unwrap());
+    let consumer = identified(Consumer::builder("hot")).source(queue).transactional(inbox, handler);
+    let counts = Running::start(consumer, "hot".to_owned()).finish(3_000).await.counts;
+    assert_eq!((counts.applied, counts.retried, deadlocks.load(Ordering::Relaxed)), (3_000, 0, 0));
+    // Each call draws a sequence number, also one that is rolled back.
+    assert!(books.progress().await < 6_000);
+    books.tell(&History::new()).await;
+}
+
+#[tokio::test]
+async fn an_expired_row_admits_its_message_again_and_is_swept_in_batches_that_block_nobody() {
+    let _servers = servers::shared().await;
+    let entries = |ids: std::ops::Range<u32>, retention| -> Vec<_> {
+        ids.map(|id| Entry::new(Key::new("test", "", id.to_string().as_bytes()), retention))
+            .collect()
+    };
+    for books in Books::on_each().await {
+        on_pool!(&books.pool, pool => {
+            let inbox = Inbox::new(pool.clone());
+            inbox.open().await.unwrap();
+            let (tx, _) = inbox.begin(&[entries(0..1_200, Duration::ZERO), entries(1_200..1_201, 600 * SECOND)].concat(), 30 * SECOND).await.unwrap();
+            inbox.commit(tx, &[], &[]).await.unwrap();
+
+            let (tx, admissions) = inbox.begin(&entries(1_199..1_201, 600 * SECOND), 30 * SECOND).await.unwrap();
+            assert_eq!(admissions, [Admission::New, Admission::Done]);
+            if inbox.capacity() > 1 {
+                assert!(inbox.sweep().await.unwrap(), "it passes the locked row by");
+            }
+            inbox.commit(tx, &[], &[]).await.unwrap();
+            assert!(inbox.sweep().await.unwrap(), "one batch is not all");
+            while inbox.sweep().await.unwrap() {}
+        });
+        assert_eq!(books.number("SELECT count(*) FROM onceward_inbox").await, 2);
+    }
+}
+
+#[tokio::test]
+async fn migrations_run_once_when_raced_and_beside_the_apps_own() {
+    let _servers = servers::shared().await;
+    let own = |version, sql: &'static str| {
+        Migration::new(version, "own".into(), MigrationType::Simple, sql.into_sql_str(), false)
+    };
+    let migrations = [
+        own(1, "CREATE TABLE customers (id integer)"),
+        own(2, "CREATE TABLE invoices (id integer)"),
+    ];
+    for books in Books::on_each().await {
+        on_pool!(&books.pool, pool => {
+            Migrator::with_migrations(migrations[..1].to_vec()).run(pool).await.unwrap();
+            let inboxes = [(); 4].map(|()| Inbox::new(pool.clone()));
+            join_all(inboxes.iter().map(Inbox::migrate)).await.into_iter().for_each(Result::unwrap);
+            Migrator::with_migrations(migrations.to_vec()).run(pool).await.unwrap();
+        });
+        assert_eq!(books.number("SELECT count(*) FROM _sqlx_migrations").await, 2);
+        assert_eq!(books.number("SELECT count(*) FROM onceward_migrations").await, 1);
+    }
+}
+
+#[tokio::test]
+async fn without_ddl_rights_it_names_the_fix_and_runs_once_an_administrator_has_migrated() {
+    let _servers = servers::shared().await;
+    let (books, role) = (Books::on_postgres().await, fresh_name());
+    let schema = books.url.rsplit("%3D").next().unwrap();
+    books
+        .execute(format!(
+            "CREATE ROLE {role} LOGIN PASSWORD 'onceward'; GRANT USAGE ON SCHEMA {schema} TO {role}"
+        ))
+        .await;
+    let inbox = Inbox::new(
+        PgPoolOptions::new()
+            .connect_lazy(&books.url.replacen("//postgres", &format!("//{role}"), 1))
+            .unwrap(),
+    );
+    let error = inbox.open().await.unwrap_err().to_string();
+    assert!(
+        error.contains("Inbox::migrations()") && error.contains("permission denied"),
+        "{error}"
+    );
+
+    books.execute(Inbox::<Postgres>::migrations().concat()).await;
+    books.execute(format!("GRANT SELECT ON onceward_migrations TO {role}")).await;
+    assert!(
+        inbox.open().await.unwrap_err().to_string().contains("cannot read and write its tables")
+    );
+
+    books
+        .execute(format!(
+            "GRANT SELECT, INSERT, UPDATE, DELETE ON onceward_inbox, onceward_claims TO {role}"
+        ))
+        .await;
+    let harness = Harness::with_store(inbox, |consumer, inbox| {
+        identified(consumer).transactional(
+            inbox,
+            async |order: Message<Order>, _: &mut Tx<Postgres>| {
+                if order.attempt() == 1 { Err("not yet".into()) } else { Ok(()) }
+            },
+        )
+    });
+    harness.deliver_envelope(orders([0]).remove(0));
+    assert_eq!(harness.settled().await.counts.applied, 1);
+}
