@@ -27,3 +27,12 @@ pub async fn eventually(what: &str, mut condition: impl AsyncFnMut() -> bool) {
         sleep(Duration::from_millis(20)).await;
     }
 }
+
+/// Compiles the Rust in the README and the docs.
+#[cfg(doctest)]
+mod manual {
+    #[doc = include_str!("../../README.md")]
+    struct Readme;
+    #[doc = include_str!("../../docs/testing.md")]
+    struct Testing;
+}

@@ -8,6 +8,7 @@ const PREFIX: &str = "onceward-";
 const CONSUMER: &str = "onceward-consumer";
 const KEY: &str = "onceward-key";
 const ROUND: &str = "onceward-round";
+const OUTCOME_UNKNOWN: &str = "onceward-outcome-unknown";
 const ORIGIN: [&str; 4] =
     ["onceward-broker", "onceward-origin", "onceward-partition", "onceward-offset"];
 
@@ -38,6 +39,8 @@ pub enum Reason {
     OutcomeUnknown,
     /// Its id was seen before with other content.
     Conflict,
+    /// It was sent longer ago than the retention, so the store may have forgotten it.
+    TooOld,
     /// It is a copy of a message that is parked.
     CopyOfParked,
 }
@@ -56,6 +59,7 @@ impl Reason {
             Self::Crashed => "crashed",
             Self::OutcomeUnknown => "outcome-unknown",
             Self::Conflict => "conflict",
+            Self::TooOld => "too-old",
             Self::CopyOfParked => "copy-of-parked",
         }
     }
@@ -80,12 +84,20 @@ pub(crate) struct Parking {
     pub(crate) attempts: u32,
     /// The round that ends here. A replay of the letter starts the next.
     pub(crate) round: u32,
+    /// It travels with the letter, which outlives the store's record.
+    pub(crate) outcome_unknown: bool,
 }
 
 impl Parking {
     /// For a message that no handler ran on.
     pub(crate) fn unrun(reason: Reason, error: impl fmt::Display, round: u32) -> Self {
-        Self { reason, error: clean(&error.to_string()), attempts: 0, round }
+        Self {
+            reason,
+            error: clean(&error.to_string()),
+            attempts: 0,
+            round,
+            outcome_unknown: false,
+        }
     }
 }
 
@@ -157,6 +169,10 @@ impl DeadLetter {
             (ROUND, self.parking.round.saturating_add(1).to_string()),
         ];
         headers.extend(self.key.iter().map(|key| (KEY, key.to_string())));
+        let replay = Replay::read(&self.delivery.envelope, &self.consumer);
+        if self.parking.outcome_unknown || replay.is_some_and(|replay| replay.outcome_unknown) {
+            headers.push((OUTCOME_UNKNOWN, "true".to_owned()));
+        }
         let origin = ORIGIN.into_iter().zip(self.first_origin());
         headers.extend(origin.filter_map(|(name, value)| Some((name, value?))));
         headers
@@ -189,6 +205,7 @@ impl DeadLetter {
 pub(crate) struct Replay {
     pub(crate) round: u32,
     pub(crate) key: Option<Key>,
+    pub(crate) outcome_unknown: bool,
 }
 
 impl Replay {
@@ -198,6 +215,7 @@ impl Replay {
         }
         Some(Self {
             round: envelope.header_text(ROUND)?.parse().ok()?,
+            outcome_unknown: envelope.header_text(OUTCOME_UNKNOWN) == Some("true"),
             key: envelope.header_text(KEY).and_then(|key| Key::parse(consumer, key)),
         })
     }

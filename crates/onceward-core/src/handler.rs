@@ -95,7 +95,9 @@ impl HandlerError {
         Self { kind: Kind::Permanent, cause: cause.into() }
     }
 
-    /// Retry after this delay, of at most a day, instead of the backoff. It spends an attempt.
+    /// Retry after this delay instead of the backoff. It spends an attempt.
+    ///
+    /// The delay is cut to a day, and to a broker's ack time-out divided by the attempts.
     pub fn retry_after(delay: Duration, cause: impl Into<BoxError>) -> Self {
         let delay = delay.min(Duration::from_hours(24));
         Self { kind: Kind::Retry(Some(delay)), cause: cause.into() }

@@ -31,6 +31,7 @@ pub use crate::consumer::{
 pub use crate::dead_letter::{DeadLetter, Reason};
 pub use crate::envelope::{Envelope, Header, HeaderValue};
 pub use crate::error::{BoxError, Error, redact_url};
+pub use crate::guarantee::{Once, Turn, run_once};
 pub use crate::handler::{Handler, HandlerError, TransactionalHandler};
 pub use crate::identity::{Content, Id, Key, Lanes};
 pub use crate::message::Message;

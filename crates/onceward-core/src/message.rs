@@ -33,6 +33,10 @@ pub(crate) struct Identity {
     pub(crate) retention: Duration,
     /// 0, or which replay of the message this is.
     pub(crate) round: u32,
+    /// Whether it is the replay of a letter whose outcome was unknown.
+    pub(crate) outcome_unknown: bool,
+    /// Whether it was sent longer ago than its retention.
+    pub(crate) is_old: bool,
 }
 
 impl Identity {
@@ -62,11 +66,8 @@ impl<T> Message<T> {
     }
 
     pub(crate) fn leased(self, tally: &Tally, fencing_token: Option<u64>) -> Self {
-        Self {
-            outcome_unknown: tally.outcome_unknown,
-            fencing_token,
-            ..self.after(tally.attempts())
-        }
+        let outcome_unknown = tally.outcome_unknown || self.identity.outcome_unknown;
+        Self { outcome_unknown, fencing_token, ..self.after(tally.attempts()) }
     }
 
     /// The id that the producer gave. A number is its digits.
@@ -110,6 +111,12 @@ impl<T> Message<T> {
     /// The broker, topic or queue, and position.
     pub fn origin(&self) -> &Origin {
         &self.arrival.delivery.origin
+    }
+
+    /// The delivery whole, for adapters that attach a handler's results to its receipt.
+    #[doc(hidden)]
+    pub fn delivery(&self) -> &Delivery {
+        &self.arrival.delivery
     }
 
     /// Takes the payload.

@@ -106,7 +106,7 @@ local function update(key, request)
     record.state = 'parked'
   elseif not is_owner then
     return 0
-  elseif (verb == 'complete' and state == 'done') or (verb == 'release' and state == 'open') then
+  elseif verb == 'release' and state == 'open' then
     return 1
   elseif verb == 'complete' then
     record.state = 'done'
@@ -118,6 +118,8 @@ local function update(key, request)
     record.state, record.unknown = 'open', math.max(record.unknown, request.flag)
     if request.failure ~= '' then
       record.failures, record.last_error = record.failures + 1, request.failure
+    else
+      record.interruptions = record.interruptions + request.flag
     end
   end
   write(key, record, request)

@@ -6,6 +6,7 @@ use async_trait::async_trait;
 use onceward_core::store::{Admission, Entry, Fault, TransactionalStore};
 use onceward_core::{BoxError, Error, Key};
 use sqlx::Pool;
+use sqlx::error::DatabaseError;
 use tokio::sync::Mutex;
 
 use crate::dialect::{Plan, Trouble, array};
@@ -146,7 +147,8 @@ impl<DB: Database> TransactionalStore for Inbox<DB> {
 
     /// A lost connection needs no excuse: the rollback fails too.
     fn excuse(&self, error: &(dyn std::error::Error + 'static)) -> Option<Fault> {
-        let error = error.downcast_ref::<sqlx::Error>()?.as_database_error()?;
+        // anyhow and transparent wrappers hide sqlx's own error, but not its source.
+        let error = &**error.downcast_ref::<Box<dyn DatabaseError>>()?;
         Some(match DB::trouble(error)? {
             Trouble::Contended => Fault::Contended,
             Trouble::Unavailable => Fault::Unavailable(self.error("failed", error.to_string())),

@@ -226,6 +226,25 @@ async fn a_retry_schedule_longer_than_the_ack_time_out_is_refused() {
 }
 
 #[tokio::test]
+async fn a_handlers_own_delay_is_cut_to_fit_the_ack_time_out_and_a_stopped_lane_is_refused() {
+    on_each(&[Broker::Classic], &[Store::Memory], async |rig| {
+        let source = RabbitSource::new(AMQP).queue(&rig.feed.name).ack_timeout(5 * SECOND);
+        let consumer = || rig.without_source().source(source.clone()).handler_timeout(SECOND);
+        let stopping = consumer()
+            .stop_lane_after_park(true)
+            .leased(MemoryStore::new(), async |_: Message<()>| Ok(()));
+        assert!(
+            stopping.run_until(pending()).await.unwrap_err().to_string().contains("turn it off")
+        );
+
+        rig.send(orders([0])).await;
+        let later = async |_| Err(HandlerError::retry_after(3_600 * SECOND, "later"));
+        assert_eq!(rig.start(consumer(), later).finish(1).await.counts.parked, 1);
+    })
+    .await;
+}
+
+#[tokio::test]
 async fn a_consumer_that_the_broker_cancels_subscribes_again() {
     on_each(&[Broker::Classic], &[Store::Memory], async |rig| {
         let running = rig.start(rig.consumer(), succeed);

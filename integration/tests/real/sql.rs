@@ -148,7 +148,7 @@ async fn a_serialization_failure_or_a_lost_connection_spends_no_attempt_even_thr
         let handler = async move |order: Message<Order>, tx: &mut Tx<Postgres>| {
             assert_eq!(order.attempt(), 1);
             if order.id() == b"m-0" && calls.fetch_add(1, Ordering::Relaxed) < 4 {
-                anyhow::Context::context(tx.conn().execute(sql).await, "while charging")?;
+                tx.conn().execute(sql).await.map_err(anyhow::Error::from)?;
             }
             PlaceOrder::default().handle(order, tx).await
         };

@@ -139,7 +139,7 @@ impl<C> ConsumerBuilder<C> {
     /// that message. By default the lane goes on.
     ///
     /// The message stays unsettled meanwhile, and its lane fills the buffer. One with no id, or in
-    /// conflict, stops nothing.
+    /// conflict, stops nothing. It is refused for a broker that limits how long a delivery is held.
     pub fn stop_lane_after_park(self, enabled: bool) -> Self {
         self.set(|settings| settings.stop_lane_after_park = enabled)
     }
@@ -148,6 +148,12 @@ impl<C> ConsumerBuilder<C> {
     /// By default it runs again, and sees [`Message::outcome_unknown`](crate::Message::outcome_unknown).
     pub fn park_unknown_outcomes(self, enabled: bool) -> Self {
         self.set(|settings| settings.park_unknown_outcomes = enabled)
+    }
+
+    /// Parks a message that the store does not know if its timestamp is older than its retention,
+    /// since the store may have forgotten it. By default it is counted, and runs. A replay always runs.
+    pub fn park_older_than_retention(self, enabled: bool) -> Self {
+        self.set(|settings| settings.park_older_than_retention = enabled)
     }
 
     /// Sets whether the consumer pauses after 200 parks in a row, or 500 in the last 1,000 messages.

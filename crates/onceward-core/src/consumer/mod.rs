@@ -11,7 +11,7 @@ use tokio::sync::watch;
 use tracing::Instrument;
 
 pub use self::builder::ConsumerBuilder;
-pub(crate) use self::settings::Settings;
+pub(crate) use self::settings::{DEFAULT_LEASE, LONGEST_SPAN, Settings};
 pub use self::status::{Counts, Handle, Problem, Status};
 use crate::guarantee::{Guarantee, Ledger};
 use crate::pipeline::{self, Parts};
@@ -84,7 +84,8 @@ impl Consumer {
                 "`stop_lane_after_park` needs the transactional or the leased guarantee".to_owned()
             );
         }
-        settings.check(sources.all.iter().filter_map(|(source, _)| source.longest_hold()).min())?;
+        let longest_hold = sources.all.iter().filter_map(|(source, _)| source.longest_hold()).min();
+        settings.check(longest_hold)?;
         let with_id = |(source, own): (_, Option<Id>)| {
             let id = own.or(sources.id.clone()).ok_or(
                 "the consumer does not know where a message's id is; \
@@ -93,7 +94,7 @@ impl Consumer {
             id.check().map(|()| (source, id))
         };
         let sources = sources.all.into_iter().map(with_id).collect::<Result<_, _>>()?;
-        Ok(Parts { settings, sources, guarantee, ledger, status })
+        Ok(Parts { settings, sources, longest_hold, guarantee, ledger, status })
     }
 }
 

@@ -4,19 +4,20 @@ use std::fmt;
 use std::sync::{Arc, LazyLock};
 use std::time::Duration;
 
-use tokio::sync::Mutex;
+use tokio::sync::RwLock;
 
 use crate::identity::MAX_NAME_BYTES;
 use crate::scheduler::{Backoff, Load};
 use crate::source::Delivery;
 use crate::{Content, Lanes};
 
+pub(crate) const DEFAULT_LEASE: Duration = Duration::from_secs(10);
 const SHORTEST_LEASE: Duration = Duration::from_millis(100);
 /// Keeps every deadline within what clocks and stores can hold.
-const LONGEST_SPAN: Duration = Duration::from_hours(100 * 365 * 24);
+pub(crate) const LONGEST_SPAN: Duration = Duration::from_hours(100 * 365 * 24);
 
-/// Held by the message that runs alone, so that two consumers' suspects never overlap.
-static SOLITUDE: LazyLock<Arc<Mutex<()>>> = LazyLock::new(Arc::default);
+/// Every consumer's groups share this, and a message that must run alone takes it whole.
+static SOLITUDE: LazyLock<Arc<RwLock<()>>> = LazyLock::new(Arc::default);
 
 type RetentionRule = dyn Fn(&Delivery) -> Option<Duration> + Send + Sync;
 
@@ -38,8 +39,9 @@ pub(crate) struct Settings {
     pub(crate) group_commit: bool,
     pub(crate) stop_lane_after_park: bool,
     pub(crate) park_unknown_outcomes: bool,
+    pub(crate) park_older_than_retention: bool,
     pub(crate) brake: bool,
-    pub(crate) solitude: Arc<Mutex<()>>,
+    pub(crate) solitude: Arc<RwLock<()>>,
 }
 
 impl Settings {
@@ -55,13 +57,14 @@ impl Settings {
             max_attempts: 5,
             backoff: Backoff::millis(200, 30_000),
             handler_timeout: Duration::from_secs(30),
-            lease: Duration::from_secs(10),
+            lease: DEFAULT_LEASE,
             drain: Duration::from_secs(20),
             buffer: Load { messages: 10_000, bytes: 64 << 20 },
             max_body_bytes: 128 << 20,
             group_commit: true,
             stop_lane_after_park: false,
             park_unknown_outcomes: false,
+            park_older_than_retention: false,
             brake: true,
             solitude: SOLITUDE.clone(),
         }
@@ -117,6 +120,10 @@ impl Settings {
                 "retries can take {schedule:?}, but a broker takes a delivery back after {hold:?}; \
                  {shorten}, or raise the broker's limit and tell its source"
             )
+        } else if self.stop_lane_after_park && longest_hold.is_some() {
+            "`stop_lane_after_park` holds messages without end, but a broker takes them back and \
+             at last drops them; turn it off for this source"
+                .to_owned()
         } else {
             self.lanes.check()?;
             return self.fingerprint.iter().try_for_each(Content::check);

@@ -55,6 +55,8 @@ pub struct Counts {
     pub dropped: u64,
     /// Attempts whose lease ran out or was taken over.
     pub lost_leases: u64,
+    /// Arrived with a timestamp older than their retention, so that a duplicate could have gone unseen.
+    pub older_than_retention: u64,
 }
 
 /// Why a consumer is unhealthy. It holds its messages, and recovers by itself.

@@ -4,6 +4,7 @@ use async_trait::async_trait;
 use tokio_util::sync::CancellationToken;
 
 use super::attempt::Verdict;
+use super::rules::UNUSED;
 use super::{Guarantee, Job, Ledger, Outcome, Report, Runner};
 use crate::store::Change;
 use crate::{Codec, Handler};
@@ -28,7 +29,12 @@ impl<T: Send + 'static, C: Codec<T>, H: Handler<T>> AtMostOnce<T, C, H> {
             Ok(Err(parking)) | Err(parking) => return Outcome::Park(parking),
         };
         let claim = job.claim(runner.settings.lease);
-        if let Err(outcome) = job.acquired(ledger.claim(claim.clone()).await) {
+        let tally = match job.acquired(ledger.claim(claim.clone()).await) {
+            Ok((tally, _)) => tally,
+            Err(outcome) => return outcome,
+        };
+        if let Some(outcome) = job.barred_by(&tally, &runner.settings) {
+            ledger.update(claim.update(UNUSED)).await;
             return outcome;
         }
         if !ledger.update(claim.update(Change::Complete)).await {

@@ -1,13 +1,14 @@
 //! Claim, run while renewing the lease, then mark done.
 
 use async_trait::async_trait;
-use tokio::time::{Instant, sleep, sleep_until, timeout_at};
+use tokio::time::Instant;
 use tokio_util::sync::CancellationToken;
 
-use super::attempt::Verdict;
+use super::attempt::{Failure, Verdict};
+use super::lease::{Lost, under_lease};
 use super::rules::{UNUSED, park};
 use super::{Guarantee, Job, Ledger, Outcome, Report, Runner};
-use crate::store::{Change, Claim, Tally};
+use crate::store::{Change, Tally};
 use crate::{Codec, Handler, Reason};
 
 const CUT_OFF: Change = Change::Release { failure: None, outcome_unknown: true };
@@ -48,24 +49,28 @@ impl<T: Send + 'static, C: Codec<T>, H: Handler<T>> Leased<T, C, H> {
         let message = message.map(|message| message.leased(&tally, fencing_token));
         let attempt =
             runner.attempt(&job, message, cancel, |message| runner.handler.handle(message));
-        let verdict = tokio::select! {
-            // After a stall, the handler must not take another step on a lease that has run out.
-            biased;
-            () = self.keep_lease(&claim, asked) => None,
-            verdict = attempt => Some(verdict),
+        let renew = || ledger.try_update(claim.update(Change::Renew));
+        let verdict = match under_lease(claim.lease, asked, renew, attempt).await {
+            Ok(verdict) => Some(verdict),
+            // If this spent no attempt, a handler that blocks its thread would repeat for ever.
+            Err(Lost::Unattended) => Some(Verdict::Failed(Failure::new(
+                Reason::TimedOut,
+                "the handler blocked its thread, or the process was frozen, for longer than the lease",
+            ))),
+            Err(Lost::NotRenewed) => None,
         };
 
-        let (change, outcome) = match verdict {
-            Some(Verdict::Applied) => (Change::Complete, Outcome::Applied),
-            Some(Verdict::AlreadyApplied) => (Change::Complete, Outcome::Duplicate),
+        let (update, outcome) = match verdict {
+            Some(Verdict::Applied) => (claim.update(Change::Complete), Outcome::Applied),
+            Some(Verdict::AlreadyApplied) => (claim.update(Change::Complete), Outcome::Duplicate),
             Some(Verdict::Failed(failure)) => {
-                (failure.release(), job.after(failure, &tally, &runner.settings))
+                (failure.release(&claim), job.after(failure, &tally, &runner.settings))
             }
-            Some(Verdict::DependencyDown) => (UNUSED, Outcome::DependencyDown),
-            Some(Verdict::Cancelled) => (CUT_OFF, Outcome::Returned),
-            None => (CUT_OFF, Outcome::LeaseLost),
+            Some(Verdict::DependencyDown) => (claim.update(UNUSED), Outcome::DependencyDown),
+            Some(Verdict::Cancelled) => (claim.update(CUT_OFF), Outcome::Returned),
+            None => (claim.update(CUT_OFF), Outcome::LeaseLost),
         };
-        if ledger.update(claim.update(change)).await && !matches!(outcome, Outcome::LeaseLost) {
+        if ledger.update(update).await && !matches!(outcome, Outcome::LeaseLost) {
             return outcome;
         }
         tracing::warn!(key = %claim.key, "a lease was lost; the next attempt's outcome is unknown");
@@ -81,26 +86,5 @@ impl<T: Send + 'static, C: Codec<T>, H: Handler<T>> Leased<T, C, H> {
             return Some(park(Reason::OutcomeUnknown, error, tally));
         }
         job.barred_by(tally, settings)
-    }
-
-    /// Returns when the lease is lost. It counts from when a renewal was sent, which is no later
-    /// than the store does.
-    async fn keep_lease(&self, claim: &Claim, mut renewed: Instant) {
-        loop {
-            let deadline = renewed + claim.lease;
-            sleep_until(renewed + claim.lease / 3).await;
-            let renew = async {
-                while Instant::now() < deadline {
-                    let sent = Instant::now();
-                    match self.ledger.try_update(claim.update(Change::Renew)).await {
-                        Some(accepted) => return accepted.then_some(sent),
-                        None => sleep(claim.lease / 20).await,
-                    }
-                }
-                None
-            };
-            let Ok(Some(sent)) = timeout_at(deadline, renew).await else { return };
-            renewed = sent;
-        }
     }
 }

@@ -3,8 +3,10 @@
 mod at_least_once;
 mod at_most_once;
 mod attempt;
+mod lease;
 mod leased;
 mod ledger;
+mod once;
 mod rules;
 mod transactional;
 
@@ -19,6 +21,7 @@ pub(crate) use self::at_most_once::AtMostOnce;
 pub(crate) use self::attempt::Runner;
 pub(crate) use self::leased::Leased;
 pub(crate) use self::ledger::Ledger;
+pub use self::once::{Once, Turn, run_once};
 pub(crate) use self::transactional::Transactional;
 use crate::consumer::Settings;
 use crate::dead_letter::Parking;
@@ -104,7 +107,7 @@ pub(crate) enum Outcome {
     Contended,
     /// Its group rolled back for another reason.
     Regroup,
-    /// It failed after others had run in its group, so the fault may be theirs.
+    /// It failed in a group, so the fault may be the group's.
     Separate,
     /// It did not run, or was cancelled.
     Returned,

@@ -7,7 +7,7 @@ use super::{Job, Outcome};
 use crate::Reason;
 use crate::consumer::Settings;
 use crate::dead_letter::Parking;
-use crate::store::{Change, Claim, Claimed, Tally};
+use crate::store::{Change, Claim, Claimed, Tally, Update};
 
 /// Being in flight at one crash is ordinary. At this many, the message may be the cause.
 const INTERRUPTIONS_BEFORE_ISOLATION: u32 = 2;
@@ -33,7 +33,7 @@ impl Job {
             Some(Claimed::Parked(_)) if self.identity.round > 0 => Outcome::Duplicate,
             Some(Claimed::Parked(tally)) => {
                 let error = "a message with this id is among the dead letters";
-                Outcome::Park(Parking::unrun(Reason::CopyOfParked, error, tally.round))
+                park(Reason::CopyOfParked, error, &Tally { failures: 0, crashes: 0, ..tally })
             }
             Some(Claimed::Conflict) => self.conflict(),
             None => Outcome::StoreDown,
@@ -47,7 +47,13 @@ impl Job {
 
     /// The outcome, if the message's history keeps it from running now.
     pub(super) fn barred_by(&self, tally: &Tally, settings: &Settings) -> Option<Outcome> {
-        if tally.attempts() < settings.max_attempts {
+        if self.is_too_old(settings) {
+            Some(park(
+                Reason::TooOld,
+                "it is older than the retention, and may have been applied",
+                tally,
+            ))
+        } else if tally.attempts() < settings.max_attempts {
             let is_suspect = tally.interruptions >= INTERRUPTIONS_BEFORE_ISOLATION;
             (is_suspect && !self.alone).then_some(Outcome::Isolate)
         } else if tally.crashes > 0 {
@@ -57,13 +63,24 @@ impl Job {
         }
     }
 
+    pub(super) fn is_too_old(&self, settings: &Settings) -> bool {
+        self.identity.is_old && settings.park_older_than_retention
+    }
+
     /// Retries or parks, given the history before this failure.
     pub(super) fn after(&self, failure: Failure, tally: &Tally, settings: &Settings) -> Outcome {
+        let outcome_unknown = failure.outcome_unknown || tally.outcome_unknown;
         let Failure { reason, error, delay, .. } = failure;
         let attempts = tally.attempts().saturating_add(1);
         let is_hopeless = matches!(reason, Reason::Rejected | Reason::Undecodable);
         if is_hopeless || attempts >= settings.max_attempts {
-            return Outcome::Park(Parking { reason, error, attempts, round: tally.round });
+            return Outcome::Park(Parking {
+                reason,
+                error,
+                attempts,
+                round: tally.round,
+                outcome_unknown,
+            });
         }
         tracing::warn!(key = %self.identity.key, attempts, error, "an attempt failed");
         Outcome::Retry { attempts, delay }
@@ -76,14 +93,21 @@ impl Job {
 }
 
 impl Failure {
-    pub(super) fn release(&self) -> Change {
-        Change::Release { failure: Some(self.error.clone()), outcome_unknown: self.outcome_unknown }
+    /// The record must outlast the wait that the handler asked for, or its attempts would start again.
+    pub(super) fn release(&self, claim: &Claim) -> Update {
+        let claim =
+            Claim { retention: claim.retention + self.delay.unwrap_or_default(), ..claim.clone() };
+        claim.update(Change::Release {
+            failure: Some(self.error.clone()),
+            outcome_unknown: self.outcome_unknown,
+        })
     }
 }
 
 pub(super) fn park(reason: Reason, error: &str, tally: &Tally) -> Outcome {
     Outcome::Park(Parking {
         attempts: tally.attempts(),
+        outcome_unknown: tally.outcome_unknown,
         ..Parking::unrun(reason, error, tally.round)
     })
 }

@@ -49,6 +49,7 @@ fn identity(
     settings: &Settings,
 ) -> Result<Identity, IdError> {
     let round = replay.as_ref().map_or(0, |replay| replay.round);
+    let outcome_unknown = replay.as_ref().is_some_and(|replay| replay.outcome_unknown);
     // A replay keeps its key, though it may have moved to another position or source.
     let (id, key) = match replay.and_then(|replay| replay.key) {
         Some(key) => (key.id().map_or_else(|| id.read(delivery), |id| Ok(id.into()))?, key),
@@ -61,5 +62,8 @@ fn identity(
     let envelope = &delivery.envelope;
     let fingerprint =
         settings.fingerprint.as_ref().map(|content| content.fingerprint(envelope)).transpose()?;
-    Ok(Identity { id, key, fingerprint, retention: settings.retention_of(delivery), round })
+    let retention = settings.retention_of(delivery);
+    let age = envelope.timestamp.and_then(|sent| sent.elapsed().ok());
+    let is_old = settings.deduplicates && round == 0 && age.is_some_and(|age| age > retention);
+    Ok(Identity { id, key, fingerprint, retention, round, outcome_unknown, is_old })
 }

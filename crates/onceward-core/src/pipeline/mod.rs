@@ -12,7 +12,7 @@ use std::task::{Context, Poll};
 use std::time::Duration;
 
 use futures_util::FutureExt;
-use futures_util::future::{BoxFuture, join_all};
+use futures_util::future::{BoxFuture, Either, join_all};
 use tokio::sync::watch;
 use tokio::task::{JoinError, JoinSet};
 use tokio::time::{Instant, Sleep, sleep_until, timeout_at};
@@ -27,6 +27,7 @@ use crate::dead_letter::clean;
 use crate::guarantee::{Guarantee, Job, Ledger, Report};
 use crate::scheduler::{Action, Scheduler, StreamId, Ticket};
 use crate::source::{Event, MessageSource, Room};
+use crate::store::Owner;
 use crate::{Error, Id, Problem, Status};
 
 /// The end of the drain time that is kept for giving back claims and closing sources.
@@ -36,6 +37,7 @@ const WIND_UP: Duration = Duration::from_secs(2);
 pub(crate) struct Parts {
     pub(crate) settings: Arc<Settings>,
     pub(crate) sources: Vec<(Box<dyn MessageSource>, Id)>,
+    pub(crate) longest_hold: Option<Duration>,
     pub(crate) guarantee: Arc<dyn Guarantee>,
     pub(crate) ledger: Option<(Ledger, BoxFuture<'static, ()>)>,
     pub(crate) status: watch::Sender<Status>,
@@ -61,7 +63,7 @@ struct Pipeline {
 }
 
 pub(crate) async fn run(parts: Parts, shutdown: impl Future<Output = ()>) -> Result<(), Error> {
-    let Parts { settings, sources, guarantee, ledger, status } = parts;
+    let Parts { settings, sources, longest_hold, guarantee, ledger, status } = parts;
     let (ledger, ledger_service) = ledger.unzip();
     let mut shutdown = pin!(shutdown);
     let links = tokio::select! {
@@ -71,10 +73,10 @@ pub(crate) async fn run(parts: Parts, shutdown: impl Future<Output = ()>) -> Res
     };
     let _ledger_service = ledger_service
         .map(|service| AbortOnDropHandle::new(tokio::spawn(service.in_current_span())));
-    let (first_owner, now) = (uuid::Uuid::new_v4().as_u64_pair(), Instant::now());
+    let now = Instant::now();
     let capacity = guarantee.capacity(&settings);
     let mut pipeline = Pipeline {
-        scheduler: Scheduler::new(settings.clone(), capacity, first_owner.0 ^ first_owner.1, now),
+        scheduler: Scheduler::new(settings.clone(), capacity, longest_hold, Owner::random().0, now),
         tasks: JoinSet::new(),
         cancel: CancellationToken::new(),
         timer: Box::pin(sleep_until(now)),
@@ -247,11 +249,12 @@ impl Pipeline {
 
     fn spawn_group(&mut self, jobs: Vec<Job>) {
         let (guarantee, cancel) = (self.guarantee.clone(), self.cancel.clone());
-        let solitude = jobs.iter().any(|job| job.alone).then(|| self.settings.solitude.clone());
+        let solitude = self.settings.solitude.clone();
         let group = async move {
-            let _turn = match solitude {
-                Some(solitude) => Some(solitude.lock_owned().await),
-                None => None,
+            let _turn = if jobs.iter().any(|job| job.alone) {
+                Either::Left(solitude.write().await)
+            } else {
+                Either::Right(solitude.read().await)
             };
             Finished::Ran(guarantee.run(jobs, &cancel).await)
         };

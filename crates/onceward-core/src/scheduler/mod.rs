@@ -88,6 +88,8 @@ struct Notes {
 pub(crate) struct Scheduler {
     settings: Arc<Settings>,
     capacity: Capacity,
+    /// The most that a handler may ask to wait, so that all its waits fit into a broker's patience.
+    longest_delay: Duration,
     queue: Queue,
     buffers: Buffers,
     gates: Gates,
@@ -109,10 +111,12 @@ impl Scheduler {
     pub(crate) fn new(
         settings: Arc<Settings>,
         capacity: Capacity,
+        longest_hold: Option<Duration>,
         first_owner: u64,
         now: Instant,
     ) -> Self {
         Self {
+            longest_delay: longest_hold.map_or(Duration::MAX, |hold| hold / settings.max_attempts),
             queue: Queue::new(settings.deduplicates),
             buffers: Buffers::new(settings.buffer),
             gates: Gates::new(settings.brake),
@@ -141,6 +145,8 @@ impl Scheduler {
             self.progressed_at = now;
         }
         let stream = StreamId { source, stream: arrival.delivery.receipt.stream };
+        self.counts.older_than_retention +=
+            u64::from(arrival.identity.as_ref().is_ok_and(|identity| identity.is_old));
         self.buffers.add(stream, &arrival);
         self.queue.push(arrival, stream, now);
     }
@@ -243,11 +249,15 @@ impl Scheduler {
     }
 
     fn conclude(&mut self, ticket: Ticket, outcome: Outcome, group: usize, now: Instant) {
+        // An earlier message of its lane did not finish, and goes first.
+        let must_wait = matches!(outcome, Outcome::Park(_) | Outcome::Retry { .. } | Outcome::Busy)
+            && !self.queue.leads_its_lane(ticket);
+        let outcome = if must_wait { Outcome::Returned } else { outcome };
         let is_probe = self.gates.observe(ticket, &outcome, now);
         if is_probe || matches!(outcome, Outcome::DependencyDown) {
             self.queue.send_to_back(ticket);
         }
-        let leads_its_lane = self.queue.leads_its_lane(ticket);
+
         let slot = &mut self.queue[ticket];
         let (stream, notes) = (slot.stream, &mut slot.notes);
         notes.alone = matches!(outcome, Outcome::Isolate);
@@ -275,13 +285,13 @@ impl Scheduler {
                 notes.largest_group = Some(1);
                 self.offer(ticket);
             }
-            // An earlier message of its lane was rolled back, and goes first.
-            _ if !leads_its_lane => self.offer(ticket),
+
             Outcome::Retry { attempts, delay } => {
                 notes.attempts = attempts;
                 notes.largest_group = Some(1);
                 self.counts.retried += 1;
-                self.rest(ticket, now + delay.unwrap_or(self.settings.backoff.delay(attempts)));
+                let asked = delay.map(|delay| delay.min(self.longest_delay));
+                self.rest(ticket, now + asked.unwrap_or(self.settings.backoff.delay(attempts)));
             }
             Outcome::Busy | Outcome::LeaseLost => {
                 self.counts.lost_leases += u64::from(matches!(outcome, Outcome::LeaseLost));

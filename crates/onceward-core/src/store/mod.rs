@@ -64,6 +64,15 @@ impl<S: DedupStore + ?Sized> DedupStore for Arc<S> {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Owner(pub u64);
 
+impl Owner {
+    /// An owner that no other process has.
+    pub fn random() -> Self {
+        // Each half of a UUID has a few fixed bits, in different places.
+        let (high, low) = uuid::Uuid::new_v4().as_u64_pair();
+        Self(high ^ low)
+    }
+}
+
 impl fmt::Display for Owner {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{:016x}", self.0)
@@ -133,7 +142,7 @@ pub struct Tally {
     pub round: u32,
     /// Attempts that ended in an error, a panic or a time-out.
     pub failures: u32,
-    /// Claims that were never released, whoever was to blame.
+    /// Attempts that were cancelled or never reported back, whoever was to blame.
     pub interruptions: u32,
     /// The interruptions that came while it ran alone.
     pub crashes: u32,
@@ -172,7 +181,7 @@ pub enum Change {
         /// Whether the handler was cut off.
         outcome_unknown: bool,
     },
-    /// Marks the message done, even if the lease has run out.
+    /// Marks the message done, even if the lease has run out. Repeating it starts the retention again.
     Complete,
     /// Marks the claim's round parked. Anyone may, unless it is done, running or in a later round.
     Park,

@@ -96,7 +96,7 @@ impl Record {
                 self.state = State::Parked;
             }
             _ if !is_owner => return false,
-            (Change::Complete, State::Done) | (Change::Release { .. }, State::Open) => return true,
+            (Change::Release { .. }, State::Open) => return true,
             (Change::Complete, _) => self.state = State::Done,
             (Change::Renew, State::Held) => {
                 self.take(claim, now);
@@ -108,6 +108,8 @@ impl Record {
                 if failure.is_some() {
                     self.tally.failures = self.tally.failures.saturating_add(1);
                     self.tally.last_error.clone_from(failure);
+                } else if *outcome_unknown {
+                    self.count_cut_off();
                 }
             }
             (Change::Renew | Change::Release { .. }, _) => return false,
@@ -122,8 +124,12 @@ impl Record {
         }
     }
 
-    fn count_interruption(&mut self) {
+    fn count_cut_off(&mut self) {
         self.tally.interruptions = self.tally.interruptions.saturating_add(1);
+    }
+
+    fn count_interruption(&mut self) {
+        self.count_cut_off();
         self.tally.crashes = self.tally.crashes.saturating_add(self.alone.into());
         self.tally.outcome_unknown = true;
     }

@@ -84,6 +84,11 @@ impl Dialect for Postgres {
 
     fn address(options: &PgConnectOptions) -> String {
         let (user, host, port) = (options.get_username(), options.get_host(), options.get_port());
-        format!("postgres://{user}@{host}:{port}/{}", options.get_database().unwrap_or_default())
+        // A password with an unescaped `/` ends up in the database's name.
+        let database = options.get_database().unwrap_or_default();
+        if database.contains('@') {
+            return "a malformed URL".to_owned();
+        }
+        format!("postgres://{user}@{host}:{port}/{database}")
     }
 }

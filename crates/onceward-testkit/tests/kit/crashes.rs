@@ -139,3 +139,47 @@ async fn at_most_once_loses_a_message_rather_than_repeat_it() {
     assert_eq!(world.lock().calls.len(), 2);
     assert_eq!(world.lock().effects, ["fine"]);
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_replay_after_the_retention_still_knows_that_the_outcome_is_unknown() {
+    let rig =
+        Rig::with(Guarantee::Leased, |consumer| consumer.max_attempts(1).retention(60 * SECOND));
+    rig.send([task("a", json!({"act": "hang"}))]);
+    rig.settled().await;
+    rig.advance(120 * SECOND).await;
+    rig.world.lock().is_fixed = true;
+    rig.send([rig.dead_letters()[0].to_envelope()]);
+    rig.settled().await;
+    assert!(rig.calls_of("a")[1].outcome_unknown);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_replay_that_loses_its_lease_is_parked_again_under_the_policy() {
+    let rig = Rig::with(Guarantee::Leased, |consumer| consumer.park_unknown_outcomes(true));
+    rig.send([task("a", json!({"millis": 15_000}))]);
+    for round in 1..=2 {
+        rig.fail_at(Step::BeforeUpdate);
+        rig.advance(12 * SECOND).await;
+        rig.recover();
+        rig.settled().await;
+        assert_eq!(
+            (rig.reasons(), rig.calls_of("a").len()),
+            (vec![Reason::OutcomeUnknown; round], round)
+        );
+        rig.send([rig.dead_letters()[round - 1].to_envelope()]);
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_handler_that_blocks_past_its_lease_spends_its_attempts() {
+    let harness = Harness::new(|consumer, store| {
+        consumer.id(Id::json("/id")).leased(store, async |_: Message<Task>| {
+            // The clock jumps with nothing else running, as it does over a blocking call.
+            tokio::time::advance(11 * SECOND).await;
+            Ok(())
+        })
+    });
+    harness.deliver_envelope(plain("a"));
+    harness.until(|status| status.counts.parked == 1).await;
+    assert!(harness.dead_letters()[0].error().contains("blocked its thread"));
+}

@@ -160,3 +160,48 @@ async fn at_least_once_runs_every_delivery_and_parks_after_its_attempts() {
     assert_eq!(world.lock().effects, ["a", "a"]);
     assert_eq!((world.lock().calls.len(), harness.dead_letters()[0].attempts()), (7, 5));
 }
+
+#[tokio::test(start_paused = true)]
+async fn undecodable_messages_of_one_lane_each_count_once_towards_the_brake() {
+    let rig = Rig::new(Guarantee::Transactional);
+    rig.send([plain("warm-up")]);
+    rig.settled().await;
+    rig.send((0..100).map(|id| task(id, json!({"lane": 1, "millis": "soon"}))));
+    rig.advance(SECOND).await;
+    assert_eq!((rig.dead_letters().len(), rig.status().problems), (100, vec![]));
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_delay_longer_than_the_retention_forgets_no_attempt() {
+    for guarantee in BOTH {
+        let rig = Rig::with(guarantee, |consumer| consumer.retention(40 * SECOND));
+        rig.send([task("a", json!({"act": "later"}))]);
+        rig.settled().await;
+        assert_eq!(rig.attempts_of("a"), [1, 2]);
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_message_older_than_the_retention_is_counted_and_by_choice_parked_unless_it_is_known() {
+    let old = |id| {
+        let mut envelope = plain(id);
+        envelope.timestamp = Some(std::time::SystemTime::now() - 25 * 3_600 * SECOND);
+        envelope
+    };
+    for guarantee in BOTH {
+        let rig = Rig::new(guarantee);
+        rig.send([old("a")]);
+        let counts = rig.settled().await.counts;
+        assert_eq!((counts.older_than_retention, counts.applied), (1, 1));
+
+        let rig = Rig::with(guarantee, |consumer| consumer.park_older_than_retention(true));
+        rig.send([plain("known"), old("known"), old("unknown")]);
+        assert_eq!(
+            (rig.settled().await.counts.duplicates, rig.reasons()),
+            (1, vec![Reason::TooOld])
+        );
+        rig.send([rig.dead_letters()[0].to_envelope()]);
+        rig.settled().await;
+        assert_eq!(rig.effects(), ["known", "unknown"]);
+    }
+}

@@ -83,7 +83,8 @@ where
     H: TransactionalHandler<T, S::Tx>,
     S: TransactionalStore,
 {
-    fn member(&self, job: Job) -> Member<T> {
+    fn member(&self, mut job: Job) -> Member<T> {
+        job.watched |= job.is_too_old(&self.runner.settings);
         let (message, outcome) = match self.runner.decode(&job) {
             Ok(message) => (Some(message), None),
             Err(parking) => (None, Some(Outcome::Park(parking))),
@@ -227,11 +228,13 @@ where
             }
         };
         if let Some(&last) = ran.last() {
+            let had_company =
+                group.members.iter().filter(|member| member.admission.is_some()).count() > 1;
             let member = &mut group.members[last];
             member.outcome = Some(match verdict {
                 Verdict::Applied | Verdict::Cancelled => Outcome::Returned,
                 Verdict::DependencyDown => Outcome::DependencyDown,
-                _ if ran.len() > 1 => Outcome::Separate,
+                _ if had_company => Outcome::Separate,
                 Verdict::AlreadyApplied => self.commit_row_alone(member).await,
                 Verdict::Failed(failure) => self.charge(member, failure).await,
             });
@@ -254,7 +257,9 @@ where
 
     /// The store gets one try: if it is down, that is the likelier cause of the failure.
     async fn charge(&self, member: &mut Member<T>, failure: Failure) -> Outcome {
-        let release = member.job.claim(Duration::ZERO).update(failure.release());
+        // It was rolled back, however it ended.
+        let failure = Failure { outcome_unknown: false, ..failure };
+        let release = failure.release(&member.job.claim(Duration::ZERO));
         if self.ledger.try_update(release).await.is_none() {
             return Outcome::StoreDown;
         }
