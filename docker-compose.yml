@@ -60,3 +60,14 @@ services:
       test: pg_isready -h 127.0.0.1
       interval: 1s
       retries: 60
+
+  mysql:
+    image: mysql:8.4
+    command: --skip-log-bin --max-connections=300
+    ports: ["127.0.0.1:17306:3306"]
+    environment:
+      MYSQL_ALLOW_EMPTY_PASSWORD: "yes"
+    healthcheck:
+      test: mysqladmin ping -h 127.0.0.1
+      interval: 1s
+      retries: 120

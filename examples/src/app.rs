@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use anyhow::bail;
-use onceward::sqlx::{Postgres, Sqlite};
+use onceward::sqlx::{MySql, Pool, Postgres, Sqlite};
 use onceward::{
     Consumer, ConsumerBuilder, Id, Inbox, KafkaSource, Lanes, RabbitSource, RedisStore, redact_url,
     shutdown_signal,
@@ -58,7 +58,7 @@ pub struct App {
     /// The consumer's name, and its Kafka group
     #[arg(long, default_value = "billing")]
     pub name: String,
-    /// A postgres:// or sqlite: URL
+    /// A postgres://, mysql:// or sqlite: URL
     #[arg(long, value_name = "URL", default_value = local::POSTGRES)]
     pub database: String,
     /// Use the leased guarantee on this Redis, instead of the transactional one
@@ -88,30 +88,64 @@ impl App {
         }
     }
 
-    /// Handles orders until SIGTERM or Ctrl-C.
-    pub async fn run(&self, consumer: ConsumerBuilder) -> anyhow::Result<()> {
-        log_to_stderr();
+    /// The kind of database that `--database` names.
+    pub fn engine(&self) -> anyhow::Result<Engine> {
         match self.database.split(':').next() {
-            Some("postgres" | "postgresql") => self.run_on::<Postgres>(consumer).await,
-            Some("sqlite") => self.run_on::<Sqlite>(consumer).await,
+            Some("postgres" | "postgresql") => Ok(Engine::Postgres),
+            Some("mysql" | "mariadb") => Ok(Engine::MySql),
+            Some("sqlite") => Ok(Engine::Sqlite),
             _ => bail!(
-                "--database takes a postgres:// or sqlite: URL, not {}",
+                "--database takes a postgres://, mysql:// or sqlite: URL, not {}",
                 redact_url(&self.database)
             ),
         }
     }
 
+    /// A pool with a connection for each handler, and the tables created.
+    pub async fn pool<DB: Books>(&self) -> anyhow::Result<Pool<DB>> {
+        books::open(
+            &self.database,
+            self.concurrency.unwrap_or(DEFAULT_CONNECTIONS).min(MOST_CONNECTIONS),
+        )
+        .await
+    }
+
+    /// The order handler.
+    pub fn place_order(&self) -> PlaceOrder {
+        PlaceOrder { delay: Duration::from_millis(self.handler_ms) }
+    }
+
+    /// Handles orders until SIGTERM or Ctrl-C.
+    pub async fn run(&self, consumer: ConsumerBuilder) -> anyhow::Result<()> {
+        log_to_stderr();
+        match self.engine()? {
+            Engine::Postgres => self.run_on::<Postgres>(consumer).await,
+            Engine::MySql => self.run_on::<MySql>(consumer).await,
+            Engine::Sqlite => self.run_on::<Sqlite>(consumer).await,
+        }
+    }
+
     async fn run_on<DB: Books>(&self, consumer: ConsumerBuilder) -> anyhow::Result<()> {
         let shutdown = shutdown_signal();
-        let connections = self.concurrency.unwrap_or(DEFAULT_CONNECTIONS).min(MOST_CONNECTIONS);
-        let pool = books::open::<DB>(&self.database, connections).await?;
-        let place_order = PlaceOrder { delay: Duration::from_millis(self.handler_ms) };
+        let pool = self.pool::<DB>().await?;
         let consumer = match &self.redis {
-            Some(url) => consumer.leased(RedisStore::new(url), PlaceOrderOn(place_order, pool)),
-            None => consumer.transactional(Inbox::new(pool), place_order),
+            Some(url) => {
+                consumer.leased(RedisStore::new(url), PlaceOrderOn(self.place_order(), pool))
+            }
+            None => consumer.transactional(Inbox::new(pool), self.place_order()),
         };
         Ok(consumer.run_until(shutdown).await?)
     }
+}
+
+/// A kind of database.
+pub enum Engine {
+    /// PostgreSQL.
+    Postgres,
+    /// MySQL or MariaDB.
+    MySql,
+    /// SQLite.
+    Sqlite,
 }
 
 /// Writes the consumer's log to standard error.

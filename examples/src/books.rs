@@ -124,3 +124,23 @@ impl Books for sqlx::Postgres {
         LOWER_STOCK
     );
 }
+
+#[cfg(feature = "servers")]
+impl Books for sqlx::MySql {
+    const BEGIN: &str = "BEGIN";
+
+    fn options(url: &str) -> sqlx::Result<sqlx::mysql::MySqlConnectOptions> {
+        url.parse()
+    }
+
+    queries!(
+        "CREATE TABLE IF NOT EXISTS order_events (
+            seq bigint AUTO_INCREMENT PRIMARY KEY, message_id mediumtext NOT NULL, order_id text NOT NULL,
+            product_id bigint NOT NULL, quantity bigint NOT NULL, outcome_unknown boolean NOT NULL);
+        CREATE TABLE IF NOT EXISTS stock (product_id bigint PRIMARY KEY, quantity bigint NOT NULL)",
+        "INSERT INTO order_events (message_id, order_id, product_id, quantity, outcome_unknown)
+            VALUES (?, ?, ?, ?, ?)",
+        "INSERT INTO stock (product_id, quantity) VALUES (?, ?)
+            ON DUPLICATE KEY UPDATE quantity = quantity + VALUES(quantity)"
+    );
+}

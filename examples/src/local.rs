@@ -17,6 +17,8 @@ pub const AMQP: &str = "amqp://guest:guest@127.0.0.1:17672";
 pub const REDIS: &str = "redis://127.0.0.1:17379";
 /// PostgreSQL's URL.
 pub const POSTGRES: &str = "postgres://postgres:onceward@127.0.0.1:17432/postgres";
+/// MySQL's URL.
+pub const MYSQL: &str = "mysql://root@127.0.0.1:17306";
 
 const SAMPLE: &str = "orders";
 
@@ -31,7 +33,7 @@ pub async fn topic_or_sample(servers: &str, topic: Option<String>) -> anyhow::Re
 /// The queue that was asked for, or else the sample one, which is created if it is missing.
 pub async fn queue_or_sample(url: &str, queue: Option<String>) -> anyhow::Result<String> {
     if queue.is_none() {
-        declare_queue(url, SAMPLE, FieldTable::default()).await?;
+        ensure_queue(url, SAMPLE).await?;
     }
     Ok(queue.unwrap_or_else(|| SAMPLE.to_owned()))
 }
@@ -53,18 +55,35 @@ pub async fn create_topic(servers: &str, topic: &str, partitions: i32) -> anyhow
     create.await.with_context(|| format!("cannot create the topic {topic:?} on Kafka at {servers}"))
 }
 
+/// Declares a durable queue, unless there is one of any kind.
+pub async fn ensure_queue(url: &str, queue: &str) -> anyhow::Result<()> {
+    let passive = QueueDeclareOptions { passive: true, ..QueueDeclareOptions::default() };
+    if declare(url, queue, passive, FieldTable::default()).await.is_err() {
+        declare_queue(url, queue, FieldTable::default()).await?;
+    }
+    Ok(())
+}
+
 /// Declares a durable queue.
 pub async fn declare_queue(url: &str, queue: &str, arguments: FieldTable) -> anyhow::Result<()> {
-    let declare = async {
-        // The parser's own error would quote the password.
-        let uri = url.parse().map_err(|_| anyhow!("that is no AMQP URL"))?;
-        let connection = Connection::connect_uri(uri, ConnectionProperties::default()).await?;
-        let durable = QueueDeclareOptions { durable: true, ..QueueDeclareOptions::default() };
-        let channel = connection.create_channel().await?;
-        channel.queue_declare(ShortString::try_new(queue)?, durable, arguments).await?;
-        anyhow::Ok(connection.close(200, "".into()).await?)
-    };
-    declare
-        .await
-        .with_context(|| format!("cannot declare the queue {queue:?} at {}", redact_url(url)))
+    let durable = QueueDeclareOptions { durable: true, ..QueueDeclareOptions::default() };
+    let declared = declare(url, queue, durable, arguments).await;
+    declared.with_context(|| format!("cannot declare the queue {queue:?} at {}", redact_url(url)))
+}
+
+async fn declare(
+    url: &str,
+    queue: &str,
+    options: QueueDeclareOptions,
+    arguments: FieldTable,
+) -> anyhow::Result<()> {
+    // The parser's own error would quote the password.
+    let uri = url.parse().map_err(|_| anyhow!("that is no AMQP URL"))?;
+    let connection = Connection::connect_uri(uri, ConnectionProperties::default()).await?;
+    connection
+        .create_channel()
+        .await?
+        .queue_declare(ShortString::try_new(queue)?, options, arguments)
+        .await?;
+    Ok(connection.close(200, "".into()).await?)
 }

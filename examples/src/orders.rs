@@ -12,7 +12,8 @@ use crate::books::{Books, OrderEvent};
 #[derive(Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Order {
-    order_id: String,
+    /// The ordering key.
+    pub order_id: String,
     product_id: i64,
     quantity: i64,
 }
@@ -25,7 +26,8 @@ pub struct PlaceOrder {
 }
 
 impl PlaceOrder {
-    async fn prepare(self, order: &Message<Order>) -> Result<OrderEvent<'_>, HandlerError> {
+    /// Checks the order, and does the slow work.
+    pub async fn prepare(self, order: &Message<Order>) -> Result<OrderEvent<'_>, HandlerError> {
         if order.quantity < 1 {
             return Err(HandlerError::permanent("the quantity must be at least 1"));
         }

@@ -151,6 +151,21 @@ start_postgres() {
 # SIGTERM would wait for every client to leave.
 stop_postgres() { halt postgres INT; }
 
+start_mysql() {
+  local dir=$data/mysql
+  # Always our own copy: a system's mysqld may be MariaDB, which is set up differently.
+  install_package 'mysql-server>=8.4' "$home/programs/mysql-server"
+  local server=(mysqld --no-defaults "--user=$(id -un)" "--datadir=$dir")
+  [ -e "$dir/mysql.ibd" ] || "${server[@]}" --initialize-insecure >"$data/mysql.log" 2>&1 ||
+    fail "MySQL could not be set up; see $data/mysql.log"
+  : >"$data/mysql.log"
+  launch mysql "${server[@]}" --bind-address=127.0.0.1 --port=17306 --mysqlx=OFF --socket=mysql.sock \
+    --skip-log-bin --performance-schema=OFF --max-connections=300
+  await mysql grep -q 'ready for connections' "$data/mysql.log"
+}
+
+stop_mysql() { halt mysql TERM; }
+
 start_servers() {
   local name pid starting=() failed=
   mkdir -p "$data"

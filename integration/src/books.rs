@@ -6,9 +6,9 @@ use sqlx::{AssertSqlSafe, Connection, Executor, PgConnection, PgPool, SqlitePool
 use tempfile::TempDir;
 
 use crate::fresh_name;
-use crate::servers::POSTGRES;
+use crate::servers::{MYSQL, POSTGRES};
 
-/// A PostgreSQL schema or a SQLite file.
+/// A PostgreSQL schema, a MySQL database or a SQLite file.
 pub struct Books {
     /// The URL to give to an app.
     pub url: String,
@@ -22,6 +22,8 @@ pub struct Books {
 pub enum AnyPool {
     /// On PostgreSQL.
     Postgres(PgPool),
+    /// On MySQL.
+    MySql(sqlx::MySqlPool),
     /// On SQLite.
     Sqlite(SqlitePool),
 }
@@ -32,6 +34,7 @@ macro_rules! on_pool {
     ($any:expr, $pool:ident => $body:expr) => {
         match $any {
             $crate::books::AnyPool::Postgres($pool) => $body,
+            $crate::books::AnyPool::MySql($pool) => $body,
             $crate::books::AnyPool::Sqlite($pool) => $body,
         }
     };
@@ -47,6 +50,15 @@ impl Books {
         Self { pool: AnyPool::Postgres(open(&url, 8).await.unwrap()), url, _folder: None }
     }
 
+    /// In a new MySQL database.
+    pub async fn on_mysql() -> Self {
+        let (name, mut admin) =
+            (fresh_name(), sqlx::MySqlConnection::connect(MYSQL).await.unwrap());
+        admin.execute(AssertSqlSafe(format!("CREATE DATABASE {name}"))).await.unwrap();
+        let url = format!("{MYSQL}/{name}");
+        Self { pool: AnyPool::MySql(open(&url, 8).await.unwrap()), url, _folder: None }
+    }
+
     /// In a new SQLite file.
     pub async fn on_sqlite() -> Self {
         let folder = TempDir::new().unwrap();
@@ -56,7 +68,7 @@ impl Books {
 
     /// One on each database.
     pub async fn on_each() -> Vec<Self> {
-        vec![Self::on_postgres().await, Self::on_sqlite().await]
+        vec![Self::on_postgres().await, Self::on_mysql().await, Self::on_sqlite().await]
     }
 
     /// The answer of a query that gives one number.

@@ -3,6 +3,8 @@
 pub mod books;
 pub mod feed;
 pub mod matrix;
+pub mod outputs;
+pub mod own_redis;
 pub mod process;
 pub mod relay;
 pub mod servers;

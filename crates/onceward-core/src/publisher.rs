@@ -25,6 +25,6 @@ pub trait Publisher: Send + Sync + 'static {
     /// Sends the messages in order and returns one result for each.
     ///
     /// `Ok` means that the broker has stored the message. An error means that it may not have:
-    /// send it again under the same id.
+    /// send it again under the same id. A message without one gets one from [`MessageIds`](crate::MessageIds).
     async fn publish(&self, messages: &[Outgoing]) -> Vec<Result<(), Error>>;
 }

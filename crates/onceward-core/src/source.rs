@@ -26,6 +26,11 @@ pub trait MessageSource: Send + Sync + 'static {
     fn longest_hold(&self) -> Option<Duration> {
         None
     }
+
+    /// Whether it must be its consumer's only source, because effects commit with its progress.
+    fn is_exclusive(&self) -> bool {
+        false
+    }
 }
 
 #[async_trait]
@@ -36,6 +41,10 @@ impl MessageSource for Box<dyn MessageSource> {
 
     fn longest_hold(&self) -> Option<Duration> {
         (**self).longest_hold()
+    }
+
+    fn is_exclusive(&self) -> bool {
+        (**self).is_exclusive()
     }
 }
 

@@ -3,8 +3,8 @@
 use std::collections::{BTreeMap, VecDeque};
 use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
 
-use onceward_core::source::{Delivery, Event, Origin, Receipt, Redelivery, Room};
-use onceward_core::{Envelope, Error};
+use onceward_core::source::{Delivery, Event, Origin, Receipt, Redelivery, Revocation, Room};
+use onceward_core::{Envelope, Error, Outgoing};
 use tokio::sync::Notify;
 
 use crate::offsets::Offsets;
@@ -12,6 +12,11 @@ use crate::offsets::Offsets;
 /// What may wait here for each partition. librdkafka's own queue is the real prefetch.
 const QUEUE_MESSAGES: usize = 512;
 const QUEUE_BYTES: usize = 1 << 20;
+
+/// Outputs wait for every earlier offset, so past this a partition delivers no more.
+const OUTPUT_BYTES: usize = 16 << 20;
+/// What an output costs beside its envelope's bytes.
+const OUTPUT_OVERHEAD: usize = 256;
 
 #[derive(Default)]
 pub(crate) struct Shared {
@@ -33,6 +38,22 @@ impl Shared {
             assignment.events.push_back(event);
             self.filled.notify_one();
         }
+    }
+
+    /// Ends streams at once, with no wait for their handlers, and returns their partitions.
+    pub(crate) fn end_streams(&self, ends: impl Fn(u64) -> bool) -> Vec<Partition> {
+        let mut assignment = self.lock();
+        let ended: Vec<_> = assignment
+            .partitions
+            .extract_if(.., |stream, _| ends(*stream))
+            .map(|(_, ended)| ended)
+            .collect();
+        for partition in &ended {
+            assignment.revoke(&partition.topic, partition.number);
+            assignment.events.push_back(Ok(Event::Revoked(Revocation::new(partition.stream, ()))));
+        }
+        self.filled.notify_one();
+        ended
     }
 
     pub(crate) fn close(&self) {
@@ -76,6 +97,15 @@ impl Assignment {
         Some(stream)
     }
 
+    /// Keeps a delivery's outputs until its offset commits. Those of a stale receipt are dropped.
+    pub(crate) fn attach(&mut self, receipt: Receipt, outputs: Vec<Outgoing>) {
+        if let Some(partition) = self.partitions.get_mut(&receipt.stream) {
+            partition.output_bytes += size_of_all(&outputs);
+            let replaced = partition.outputs.insert(receipt.position.cast_signed(), outputs);
+            partition.output_bytes -= size_of_all(&replaced.unwrap_or_default());
+        }
+    }
+
     pub(crate) fn next_event(&mut self, room: Room) -> Option<Result<Event, Error>> {
         self.events.pop_front().or_else(|| {
             let deliveries = room.fill(|| self.next_delivery());
@@ -87,8 +117,7 @@ impl Assignment {
     fn next_delivery(&mut self) -> Option<Delivery> {
         let turn = self.last_served + 1;
         let mut in_turn = self.partitions.range(turn..).chain(self.partitions.range(..turn));
-        let (&stream, _) = in_turn
-            .find(|(_, partition)| !partition.is_held_back && !partition.queue.is_empty())?;
+        let (&stream, _) = in_turn.find(|(_, partition)| partition.can_deliver())?;
         self.last_served = stream;
         let partition = self.partitions.get_mut(&stream)?;
         let delivery = partition.queue.pop_front()?;
@@ -102,8 +131,8 @@ pub(crate) struct Partition {
     pub(crate) topic: Arc<str>,
     pub(crate) number: i32,
     pub(crate) offsets: Offsets,
-    /// The offset that was last handed to librdkafka to commit.
-    pub(crate) stored: Option<i64>,
+    /// The offset that was last handed on to be committed.
+    pub(crate) committed: Option<i64>,
     /// Whether the consumer wants none of its deliveries now.
     pub(crate) is_held_back: bool,
     /// Whether librdkafka has been told to stop fetching it.
@@ -113,6 +142,9 @@ pub(crate) struct Partition {
     log_end: i64,
     queue: VecDeque<Delivery>,
     queued_bytes: usize,
+    /// By input offset, under a transaction.
+    outputs: BTreeMap<i64, Vec<Outgoing>>,
+    output_bytes: usize,
 }
 
 impl Partition {
@@ -124,6 +156,20 @@ impl Partition {
         self.queue.push_back(Delivery::new(envelope, origin, redelivery, receipt));
     }
 
+    pub(crate) fn take_outputs_below(&mut self, offset: i64) -> Vec<Outgoing> {
+        let outputs: Vec<_> = self
+            .outputs
+            .extract_if(..offset, |_, _| true)
+            .flat_map(|(_, outputs)| outputs)
+            .collect();
+        self.output_bytes -= size_of_all(&outputs);
+        outputs
+    }
+
+    fn can_deliver(&self) -> bool {
+        !self.is_held_back && !self.queue.is_empty() && self.output_bytes < OUTPUT_BYTES
+    }
+
     pub(crate) fn is_full(&self) -> bool {
         self.queue.len() >= QUEUE_MESSAGES || self.queued_bytes >= QUEUE_BYTES
     }
@@ -131,4 +177,8 @@ impl Partition {
     pub(crate) fn wants_more(&self) -> bool {
         self.queue.len() <= QUEUE_MESSAGES / 2 && self.queued_bytes <= QUEUE_BYTES / 2
     }
+}
+
+fn size_of_all(outputs: &[Outgoing]) -> usize {
+    outputs.iter().map(|output| output.envelope.size() + OUTPUT_OVERHEAD).sum()
 }

@@ -1,13 +1,18 @@
-//! An Apache Kafka source and publisher, on librdkafka.
+//! An Apache Kafka source, publisher and transactions, on librdkafka.
 
 mod assignment;
+mod committer;
+mod membership;
 mod offsets;
 mod options;
 mod poller;
+mod producer;
 mod publisher;
 mod record;
 mod source;
 mod topics;
+mod transform;
 
 pub use crate::publisher::{KafkaPublisher, KafkaPublisherBuilder};
 pub use crate::source::KafkaSource;
+pub use crate::transform::KafkaTransaction;

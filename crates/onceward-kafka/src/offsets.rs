@@ -6,6 +6,7 @@ use std::collections::BTreeSet;
 #[derive(Debug, Default)]
 pub(crate) struct Offsets {
     unfinished: BTreeSet<i64>,
+    first: Option<i64>,
     after_last: Option<i64>,
 }
 
@@ -16,12 +17,17 @@ impl Offsets {
     }
 
     pub(crate) fn fetched(&mut self, offset: i64) {
+        self.first.get_or_insert(offset);
         self.unfinished.insert(offset);
         self.after_last = Some(offset + 1);
     }
 
     pub(crate) fn finished(&mut self, offset: i64) {
         self.unfinished.remove(&offset);
+    }
+
+    pub(crate) fn first(&self) -> Option<i64> {
+        self.first
     }
 
     /// The offset to commit, which in Kafka is the next one to read.

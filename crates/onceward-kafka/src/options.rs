@@ -84,6 +84,11 @@ impl Options {
                 "Kafka's address must be HOST:PORT, or several with commas between",
             ));
         }
+        if self.own.contains_key("transactional.id") {
+            return Err(Error::config(
+                "the Kafka option transactional.id is set for you; use `transactional` or `kafka_transaction`",
+            ));
+        }
         for (name, value) in &self.own {
             let guard =
                 GUARDED.iter().find(|(guarded, ..)| *guarded == name.trim_start_matches("topic."));
@@ -108,6 +113,14 @@ impl Options {
 
     pub(crate) fn producer(&self) -> ClientConfig {
         self.over(PRODUCER)
+    }
+
+    pub(crate) fn transactional_producer(&self, transactional_id: &str) -> ClientConfig {
+        // A killed instance's open transaction holds up readers for this long.
+        let timeouts = [("transaction.timeout.ms", "10000"), ("message.timeout.ms", "10000")];
+        let mut config = self.over(PRODUCER.into_iter().chain(timeouts));
+        config.set("transactional.id", transactional_id);
+        config
     }
 
     /// For a client that only asks about topics.

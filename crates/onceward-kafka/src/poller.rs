@@ -1,58 +1,90 @@
 //! Polls the consumer on a thread of its own, so that group membership never depends on handlers,
 //! and a rebalance can wait for them without blocking the runtime.
 
-use std::sync::{Arc, PoisonError, mpsc};
+use std::sync::{Arc, Mutex, PoisonError};
 use std::time::{Duration, Instant};
 
 use onceward_core::Error;
-use onceward_core::source::{Event, Revocation};
-use rdkafka::config::RDKafkaLogLevel;
-use rdkafka::consumer::{BaseConsumer, Consumer, ConsumerContext, Rebalance};
+use onceward_core::source::Event;
+use onceward_core::store::Owner;
+use rdkafka::consumer::{BaseConsumer, Consumer};
 use rdkafka::error::{KafkaError, KafkaResult, RDKafkaErrorCode};
 use rdkafka::message::BorrowedMessage;
-use rdkafka::{ClientContext, Message, Offset, TopicPartitionList};
+use rdkafka::{Message, Offset, TopicPartitionList};
 
 use crate::assignment::{Partition, Shared};
-use crate::options::Complaints;
+use crate::committer::Committer;
+use crate::membership::{Membership, QUERY_TIMEOUT};
+use crate::producer::{Failure, Transactor};
 use crate::{KafkaSource, record};
 
 const TICK: Duration = Duration::from_millis(50);
 /// A pause throws away what was prefetched, so a full partition gets this long to drain first.
 const PATIENCE: Duration = Duration::from_millis(300);
-const QUERY_TIMEOUT: Duration = Duration::from_secs(2);
+
+/// All that it takes to join the group, again if need be.
+#[derive(Clone)]
+pub(crate) struct Plan {
+    pub(crate) source: KafkaSource,
+    pub(crate) group: String,
+    pub(crate) topics: Vec<String>,
+    pub(crate) is_transactional: bool,
+}
 
 pub(crate) struct Poller {
     consumer: BaseConsumer<Membership>,
     shared: Arc<Shared>,
-    source: KafkaSource,
+    plan: Plan,
     is_connected: bool,
 }
 
 impl Poller {
-    pub(crate) fn join(
-        source: KafkaSource,
-        group: &str,
-        topics: &[&str],
-        shared: Arc<Shared>,
-    ) -> Result<Self, Error> {
-        let membership = Membership {
-            shared: shared.clone(),
-            handover_timeout: source.handover_timeout,
-            complaints: Complaints::default(),
+    pub(crate) fn join(plan: Plan, shared: Arc<Shared>) -> Result<Self, Error> {
+        let options = &plan.source.options;
+        let mut config = options.consumer(&plan.group);
+        let committer = if plan.is_transactional {
+            // Reading committed also makes a new owner wait for the old one's pending offsets.
+            config.set("enable.auto.commit", "false").set("isolation.level", "read_committed");
+            let mut transactor =
+                Transactor::new(options, &format!("{}-{}", plan.group, Owner::random()))?;
+            transactor.init()?;
+            Committer::Transactional(Mutex::new(transactor))
+        } else {
+            Committer::Stored
         };
-        let options = &source.options;
-        let consumer: BaseConsumer<_> = options
-            .consumer(group)
+        let membership = Membership::new(shared.clone(), committer, plan.source.handover_timeout);
+        let consumer: BaseConsumer<_> = config
             .create_with_context(membership)
             .map_err(|error| options.creation_error(error))?;
+        let topics: Vec<_> = plan.topics.iter().map(String::as_str).collect();
         consumer
-            .subscribe(topics)
+            .subscribe(&topics)
             .map_err(|error| options.error("refused the subscription", error))?;
-        Ok(Self { consumer, shared, source, is_connected: true })
+        Ok(Self { consumer, shared, plan, is_connected: true })
     }
 
-    /// Dropping the consumer at the end commits the stored offsets and leaves the group.
+    /// Dropping the consumer at the end commits what is finished, and leaves the group.
     pub(crate) fn run(mut self) {
+        while let Err(error) = self.poll_until_closed() {
+            // Only the broker knows what committed, and a new member starts from there.
+            let (plan, shared) = (self.plan.clone(), self.shared.clone());
+            shared.end_streams(|_| true);
+            shared.report(Ok(Event::Disconnected(error)));
+            drop(self);
+            self = loop {
+                std::thread::sleep(PATIENCE);
+                if shared.lock().is_closing {
+                    return;
+                }
+                match Self::join(plan.clone(), shared.clone()) {
+                    Ok(poller) => break Self { is_connected: false, ..poller },
+                    Err(error) => shared.report(Ok(Event::Disconnected(error))),
+                }
+            };
+        }
+    }
+
+    fn poll_until_closed(&mut self) -> Result<(), Error> {
         while !self.shared.lock().is_closing {
             let tick_ends = Instant::now() + TICK;
             while let Some(left) = tick_ends.checked_duration_since(Instant::now()) {
@@ -64,10 +96,34 @@ impl Poller {
                     self.judge(error);
                 }
             }
-            store_offsets(&self.consumer, &self.shared);
+            match self.consumer.context().commit(&self.consumer) {
+                Ok(()) => {}
+                Err(Failure { error, is_aborted: true }) => self.seek_back(&error)?,
+                Err(Failure { error, .. }) => return Err(error),
+            }
             self.resume_drained();
             self.probe();
         }
+        Ok(())
+    }
+
+    /// Reads every partition again from its last commit.
+    fn seek_back(&self, cause: &Error) -> Result<(), Error> {
+        tracing::warn!(error = %cause, "a transaction was aborted; its inputs are read again");
+        for mut partition in self.shared.end_streams(|_| true) {
+            let start = partition.committed.or(partition.offsets.first());
+            let (topic, number) = (partition.topic.clone(), partition.number);
+            let rewound = self.consumer.resume(&list_of([&mut partition])).and_then(|()| {
+                start.map_or(Ok(()), |start| {
+                    self.consumer.seek(&topic, number, Offset::Offset(start), QUERY_TIMEOUT)
+                })
+            });
+            rewound.map_err(|error| self.plan.source.options.error("cannot seek back", error))?;
+            self.shared.lock().assign(&topic, number, i64::MAX);
+        }
+        // An output that can never be written would otherwise spin.
+        std::thread::sleep(PATIENCE);
+        Ok(())
     }
 
     fn enqueue(&self, message: &BorrowedMessage<'_>) {
@@ -77,16 +133,14 @@ impl Poller {
         let Some(mut stream) = assignment.stream_of(topic, number) else { return };
         if assignment.partitions[&stream].offsets.is_rewind(offset) {
             // The log was truncated or recreated, so old receipts would name other messages.
-            assignment.partitions.remove(&stream);
-            let ended = Revocation::new(stream, ());
-            stream = assignment.assign(topic, number, i64::MAX);
             drop(assignment);
-            self.shared.report(Ok(Event::Revoked(ended)));
+            self.shared.end_streams(|other| other == stream);
             assignment = self.shared.lock();
+            stream = assignment.assign(topic, number, i64::MAX);
         }
         let Some(partition) = assignment.partitions.get_mut(&stream) else { return };
         partition.offsets.fetched(offset);
-        if self.source.skip_tombstones && envelope.body.is_none() {
+        if self.plan.source.skip_tombstones && envelope.body.is_none() {
             return partition.offsets.finished(offset);
         }
         partition.push(offset, envelope);
@@ -127,7 +181,7 @@ impl Poller {
     /// Most errors only inform: the client retries by itself.
     fn judge(&mut self, error: KafkaError) {
         use RDKafkaErrorCode as Code;
-        let options = &self.source.options;
+        let options = &self.plan.source.options;
         let cause =
             || self.consumer.context().complaints.latest().unwrap_or_else(|| error.to_string());
         let is_fatal = matches!(error, KafkaError::MessageConsumptionFatal(_));
@@ -152,32 +206,11 @@ impl Poller {
 
     /// The client says when the brokers are gone, but not when they are back.
     fn probe(&mut self) {
-        let topic = self.source.topics.first().map(String::as_str);
+        let topic = self.plan.source.topics.first().map(String::as_str);
         if !self.is_connected && self.consumer.fetch_metadata(topic, PATIENCE).is_ok() {
             self.is_connected = true;
             self.shared.report(Ok(Event::Reconnected));
         }
-    }
-}
-
-/// librdkafka commits what is stored: on a timer, and before it gives a partition up.
-fn store_offsets(consumer: &BaseConsumer<Membership>, shared: &Shared) {
-    let mut list = TopicPartitionList::new();
-    for partition in shared.lock().partitions.values_mut() {
-        if let Some(offset) =
-            partition.offsets.resume_at().filter(|offset| partition.stored != Some(*offset))
-        {
-            partition.stored = Some(offset);
-            let added = list.add_partition_offset(
-                &partition.topic,
-                partition.number,
-                Offset::Offset(offset),
-            );
-            warn_if_failed("note an offset", added);
-        }
-    }
-    if list.count() > 0 {
-        warn_if_failed("store offsets", consumer.store_offsets(&list));
     }
 }
 
@@ -189,84 +222,8 @@ fn list_of<'a>(partitions: impl IntoIterator<Item = &'a mut Partition>) -> Topic
     list
 }
 
-fn warn_if_failed(what: &str, result: KafkaResult<()>) {
+pub(crate) fn warn_if_failed(what: &str, result: KafkaResult<()>) {
     if let Err(error) = result {
         tracing::warn!(%error, "the Kafka client could not {what}");
-    }
-}
-
-/// Follows the group's rebalances. Its callbacks run inside `poll`.
-struct Membership {
-    shared: Arc<Shared>,
-    handover_timeout: Duration,
-    complaints: Complaints,
-}
-
-impl Membership {
-    fn assign(&self, consumer: &BaseConsumer<Self>, partitions: &TopicPartitionList) {
-        let mut ends = partitions.clone();
-        let ends = ends
-            .set_all_offsets(Offset::End)
-            .and_then(|()| consumer.offsets_for_times(ends, QUERY_TIMEOUT));
-        let mut assignment = self.shared.lock();
-        for element in partitions.elements() {
-            let (topic, number) = (element.topic(), element.partition());
-            let end = ends.as_ref().ok().and_then(|ends| ends.find_partition(topic, number));
-            match end.map(|end| end.offset()) {
-                Some(Offset::Offset(end)) => assignment.assign(topic, number, end),
-                _ => assignment.assign(topic, number, i64::MAX),
-            };
-        }
-    }
-
-    /// Waits for running handlers, so that the next owner starts after them and repeats nothing.
-    fn hand_over(&self, consumer: &BaseConsumer<Self>, partitions: &TopicPartitionList) {
-        let (guard, stopped) = mpsc::channel::<()>();
-        let mut streams = Vec::new();
-        for element in partitions.elements() {
-            let revoked = self.shared.lock().revoke(element.topic(), element.partition());
-            if let Some(stream) = revoked {
-                self.shared.report(Ok(Event::Revoked(Revocation::new(stream, guard.clone()))));
-                streams.push(stream);
-            }
-        }
-        drop(guard);
-        if !consumer.assignment_lost() {
-            if stopped.recv_timeout(self.handover_timeout) == Err(mpsc::RecvTimeoutError::Timeout) {
-                tracing::warn!("handing partitions over while their handlers still run");
-            }
-            store_offsets(consumer, &self.shared);
-        }
-        self.shared.lock().partitions.retain(|stream, _| !streams.contains(stream));
-    }
-}
-
-impl ClientContext for Membership {
-    fn log(&self, level: RDKafkaLogLevel, facility: &str, text: &str) {
-        self.complaints.log(level, facility, text);
-    }
-
-    fn error(&self, error: KafkaError, reason: &str) {
-        self.complaints.error(error, reason);
-    }
-}
-
-impl ConsumerContext for Membership {
-    fn pre_rebalance(&self, consumer: &BaseConsumer<Self>, rebalance: &Rebalance<'_>) {
-        match rebalance {
-            Rebalance::Assign(partitions) if partitions.count() > 0 => {
-                // A pause outlasts a revocation, and would keep a partition that returns silent.
-                let _ = consumer.resume(partitions);
-                self.assign(consumer, partitions);
-            }
-            Rebalance::Revoke(partitions) => self.hand_over(consumer, partitions),
-            Rebalance::Assign(_) | Rebalance::Error(_) => {}
-        }
-    }
-
-    fn commit_callback(&self, result: KafkaResult<()>, _offsets: &TopicPartitionList) {
-        if let Err(error) = result {
-            tracing::debug!(%error, "a commit failed; its messages may come again");
-        }
     }
 }

@@ -1,89 +1,99 @@
 use std::fmt;
-use std::sync::Arc;
-use std::time::Duration;
+use std::sync::{Arc, Mutex, PoisonError};
 
 use async_trait::async_trait;
-use futures_util::future::join_all;
-use onceward_core::{Error, Outgoing, Publisher};
-use rdkafka::error::{KafkaError, RDKafkaErrorCode};
-use rdkafka::producer::{DeliveryFuture, FutureProducer};
+use onceward_core::{Error, MessageIds, Outgoing, Publisher};
 
-use crate::options::{Complaints, Options};
-use crate::{record, topics};
+use crate::options::Options;
+use crate::producer::{Producer, Transactor};
 
 /// Sends messages to Kafka topics: idempotently, and with keys partitioned as Java's client does.
 ///
 /// An envelope's message id travels in the header `message_id`. Clones share one producer.
 #[derive(Clone)]
 pub struct KafkaPublisher {
-    producer: FutureProducer<Complaints>,
-    options: Arc<Options>,
+    mode: Mode,
+    ids: MessageIds,
+}
+
+#[derive(Clone)]
+enum Mode {
+    Plain(Producer),
+    Transactional(Arc<Mutex<Transactor>>),
 }
 
 /// Sets up a [`KafkaPublisher`].
 #[derive(Clone, Debug)]
 #[must_use]
-pub struct KafkaPublisherBuilder(pub(crate) Options);
+pub struct KafkaPublisherBuilder {
+    options: Options,
+    ids: MessageIds,
+    transactional_id: Option<String>,
+}
 
 impl KafkaPublisherBuilder {
     /// Sets a librdkafka option. One that would lose messages is refused by [`Self::build`].
     pub fn option(mut self, name: impl Into<String>, value: impl Into<String>) -> Self {
-        self.0.set(name.into(), value.into());
+        self.options.set(name.into(), value.into());
         self
+    }
+
+    /// Sets the ids for messages that have none.
+    pub fn ids(self, ids: MessageIds) -> Self {
+        Self { ids, ..self }
+    }
+
+    /// Makes each `publish` one transaction: `read_committed` readers see all its messages, across
+    /// topics, or none. A later publisher with the same id shuts this one out for good.
+    pub fn transactional(self, transactional_id: impl Into<String>) -> Self {
+        Self { transactional_id: Some(transactional_id.into()), ..self }
     }
 
     /// Checks the options. The publisher connects in the background.
     pub fn build(self) -> Result<KafkaPublisher, Error> {
-        self.0.check()?;
-        let producer = self.0.producer().create_with_context(Complaints::default());
-        let producer = producer.map_err(|error| self.0.creation_error(error))?;
-        Ok(KafkaPublisher { producer, options: Arc::new(self.0) })
+        let mode = match self.transactional_id {
+            Some(id) => {
+                Mode::Transactional(Arc::new(Mutex::new(Transactor::new(&self.options, &id)?)))
+            }
+            None => Mode::Plain(Producer::new(&self.options)?),
+        };
+        Ok(KafkaPublisher { mode, ids: self.ids })
     }
 }
 
 impl KafkaPublisher {
     /// Starts to build a publisher for these bootstrap servers.
     pub fn builder(servers: impl Into<String>) -> KafkaPublisherBuilder {
-        KafkaPublisherBuilder(Options::new(servers.into()))
-    }
-
-    /// Waits while the client's queue is full, so that later messages cannot overtake this one.
-    async fn enqueue(&self, message: &Outgoing) -> Result<DeliveryFuture, Error> {
-        topics::check_name(&message.destination)?;
-        let mut record = record::to_record(&message.destination, &message.envelope);
-        loop {
-            match self.producer.send_result(record) {
-                Ok(delivery) => return Ok(delivery),
-                Err((KafkaError::MessageProduction(RDKafkaErrorCode::QueueFull), returned)) => {
-                    record = returned
-                }
-                Err((error, _)) => return Err(self.error(message, error)),
-            }
-            tokio::time::sleep(Duration::from_millis(10)).await;
+        KafkaPublisherBuilder {
+            options: Options::new(servers.into()),
+            ids: MessageIds::default(),
+            transactional_id: None,
         }
-    }
-
-    fn error(&self, message: &Outgoing, cause: KafkaError) -> Error {
-        self.options
-            .error(&format!("did not confirm a message for {:?}", message.destination), cause)
     }
 }
 
 #[async_trait]
 impl Publisher for KafkaPublisher {
     async fn publish(&self, messages: &[Outgoing]) -> Vec<Result<(), Error>> {
-        let mut confirms = Vec::with_capacity(messages.len());
-        for message in messages {
-            let delivery = self.enqueue(message).await;
-            confirms.push(async move {
-                match delivery?.await {
-                    Ok(Ok(_)) => Ok(()),
-                    Ok(Err((error, _))) => Err(self.error(message, error)),
-                    Err(_) => Err(self.error(message, KafkaError::Canceled)),
-                }
-            });
-        }
-        join_all(confirms).await
+        let mut stamped = messages.to_vec();
+        stamped.iter_mut().for_each(|message| drop(self.ids.stamp(&mut message.envelope)));
+        let transactor = match &self.mode {
+            Mode::Plain(producer) => return producer.send(&stamped).await,
+            Mode::Transactional(transactor) => transactor.clone(),
+        };
+        let commit = move || {
+            transactor.lock().unwrap_or_else(PoisonError::into_inner).commit(&stamped, None)
+        };
+        let failure = match tokio::task::spawn_blocking(commit).await {
+            Ok(result) => result.err().map(|failure| failure.error.to_string()),
+            Err(error) => Some(error.to_string()),
+        };
+        let result = || {
+            failure
+                .clone()
+                .map_or(Ok(()), |cause| Err(Error::backend("a transaction failed", cause)))
+        };
+        messages.iter().map(|_| result()).collect()
     }
 }
 

@@ -4,15 +4,15 @@ use std::time::Duration;
 
 use async_trait::async_trait;
 use onceward_core::source::{Event, MessageSource, Receipt, Room, Subscription};
-use onceward_core::{DeadLetter, Error, Outgoing, Publisher};
+use onceward_core::{DeadLetter, Error, Outgoing};
 use tokio::sync::oneshot;
 use tokio_util::sync::CancellationToken;
 
 use crate::assignment::Shared;
 use crate::options::Options;
-use crate::poller::Poller;
+use crate::poller::{Plan, Poller};
+use crate::producer::Producer;
 use crate::topics::Topics;
-use crate::{KafkaPublisher, KafkaPublisherBuilder};
 
 /// With the brokers down, librdkafka would wait for them without a limit.
 const CLOSE_TIMEOUT: Duration = Duration::from_secs(5);
@@ -77,22 +77,23 @@ impl KafkaSource {
         self,
         consumer: &str,
         dead_letter_topic: &str,
-        shared: Arc<Shared>,
-    ) -> Result<Poller, Error> {
+        is_transactional: bool,
+    ) -> Result<Plan, Error> {
         let replay_topic = format!("{consumer}.replay");
         let known = Topics::new(&self.options)?;
         self.topics.iter().try_for_each(|topic| known.require(topic))?;
         known.create_if_missing(dead_letter_topic, true)?;
         known.create_if_missing(&replay_topic, false)?;
-        let topics: Vec<_> =
-            self.topics.iter().chain([&replay_topic]).map(String::as_str).collect();
-        Poller::join(self.clone(), consumer, &topics, shared)
+        let topics = self.topics.iter().cloned().chain([replay_topic]).collect();
+        Ok(Plan { source: self.clone(), group: consumer.to_owned(), topics, is_transactional })
     }
-}
 
-#[async_trait]
-impl MessageSource for KafkaSource {
-    async fn subscribe(&self, consumer: &str) -> Result<Box<dyn Subscription>, Error> {
+    pub(crate) async fn join(
+        &self,
+        consumer: &str,
+        shared: Arc<Shared>,
+        is_transactional: bool,
+    ) -> Result<Box<dyn Subscription>, Error> {
         let dead_letter_topic =
             self.dead_letter_topic.clone().unwrap_or_else(|| format!("{consumer}.dlq"));
         if self.topics.is_empty() {
@@ -103,13 +104,10 @@ impl MessageSource for KafkaSource {
                 "the consumer would read its own dead letters from {dead_letter_topic:?}; choose another topic"
             )));
         }
-        let dead_letters = KafkaPublisherBuilder(self.options.clone()).build()?;
-        let member = Member {
-            shared: Arc::default(),
-            left: CancellationToken::new(),
-            dead_letters,
-            dead_letter_topic,
-        };
+        self.options.check()?;
+        let dead_letters = (!is_transactional).then(|| Producer::new(&self.options)).transpose()?;
+        let member =
+            Member { shared, left: CancellationToken::new(), dead_letters, dead_letter_topic };
 
         let (source, consumer, topic) =
             (self.clone(), consumer.to_owned(), member.dead_letter_topic.clone());
@@ -118,7 +116,10 @@ impl MessageSource for KafkaSource {
         let (report, connected) = oneshot::channel();
         let poll = move || {
             let _context = (runtime.enter(), span.enter(), left);
-            match source.connect(&consumer, &topic, shared) {
+            match source
+                .connect(&consumer, &topic, is_transactional)
+                .and_then(|plan| Poller::join(plan, shared))
+            {
                 Ok(poller) if report.is_closed() => drop(poller),
                 Ok(poller) => {
                     let _ = report.send(Ok(()));
@@ -134,12 +135,20 @@ impl MessageSource for KafkaSource {
     }
 }
 
+#[async_trait]
+impl MessageSource for KafkaSource {
+    async fn subscribe(&self, consumer: &str) -> Result<Box<dyn Subscription>, Error> {
+        self.join(consumer, Arc::default(), false).await
+    }
+}
+
 /// One member of the consumer's group.
 struct Member {
     shared: Arc<Shared>,
     /// Fires when the polling thread has ended.
     left: CancellationToken,
-    dead_letters: KafkaPublisher,
+    /// `None` under a transaction, where a letter commits with its offset as any output does.
+    dead_letters: Option<Producer>,
     dead_letter_topic: String,
 }
 
@@ -169,7 +178,14 @@ impl Subscription for Member {
     async fn park(&self, letters: &[DeadLetter]) -> Vec<Result<(), Error>> {
         let address =
             |letter: &DeadLetter| Outgoing::new(&self.dead_letter_topic, letter.to_envelope());
-        self.dead_letters.publish(&letters.iter().map(address).collect::<Vec<_>>()).await
+        if let Some(producer) = &self.dead_letters {
+            return producer.send(&letters.iter().map(address).collect::<Vec<_>>()).await;
+        }
+        let mut assignment = self.shared.lock();
+        letters
+            .iter()
+            .for_each(|letter| assignment.attach(letter.delivery().receipt, vec![address(letter)]));
+        letters.iter().map(|_| Ok(())).collect()
     }
 
     fn set_paused(&self, stream: u64, paused: bool) {

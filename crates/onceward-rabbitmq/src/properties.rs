@@ -11,6 +11,8 @@ use crate::broker::short;
 
 /// AMQP has no record key, so this header stands in for one.
 const KEY: &str = "message_key";
+/// Other brokers carry the content type as this header.
+const CONTENT_TYPE: &str = "content-type";
 pub(crate) const DELIVERY_COUNT: &str = "x-delivery-count";
 const PERSISTENT: u8 = 2;
 
@@ -27,6 +29,11 @@ pub(crate) fn to_envelope(body: Vec<u8>, properties: &BasicProperties) -> Envelo
     let headers = properties.headers().iter().flatten();
     envelope.headers =
         headers.map(|(name, value)| Header::new(name.to_string(), to_header(value))).collect();
+    if let Some(content_type) = properties.content_type()
+        && envelope.header(CONTENT_TYPE).is_none()
+    {
+        envelope = envelope.with_header(CONTENT_TYPE, content_type.to_string());
+    }
     envelope.key = envelope.header(KEY).and_then(HeaderValue::to_bytes);
     envelope.message_id = properties.message_id().as_ref().map(|id| id.to_string().into());
     envelope.timestamp = properties
@@ -57,7 +64,7 @@ fn text(bytes: impl AsRef<[u8]>) -> AMQPValue {
     AMQPValue::LongString(bytes.as_ref().into())
 }
 
-pub(crate) fn of_envelope(envelope: &Envelope) -> Result<BasicProperties, Error> {
+pub(crate) fn of_envelope(envelope: &Envelope, id: &[u8]) -> Result<BasicProperties, Error> {
     let mut headers = FieldTable::default();
     for header in &envelope.headers {
         let value = match &header.value {
@@ -72,10 +79,10 @@ pub(crate) fn of_envelope(envelope: &Envelope) -> Result<BasicProperties, Error>
     }
     let properties =
         BasicProperties::default().with_delivery_mode(PERSISTENT).with_headers(headers);
-    Ok(match &envelope.message_id {
-        Some(id) => properties.with_message_id(short("a message id", id)?),
-        None => properties,
-    })
+    let content_type =
+        envelope.header_text(CONTENT_TYPE).and_then(|text| short("a content type", text).ok());
+    let properties = content_type.into_iter().fold(properties, BasicProperties::with_content_type);
+    Ok(properties.with_message_id(short("a message id", id)?))
 }
 
 /// The original's properties, with their types, and the letter's headers.

@@ -7,7 +7,7 @@ use async_trait::async_trait;
 use lapin::options::{BasicPublishOptions, ConfirmSelectOptions};
 use lapin::types::ShortString;
 use lapin::{BasicProperties, Channel, Confirmation, Connection};
-use onceward_core::{Error, Outgoing, Publisher};
+use onceward_core::{Error, MessageIds, Outgoing, Publisher};
 use tokio::sync::Mutex;
 
 use crate::broker::{Broker, SETUP_TIMEOUT, short};
@@ -26,6 +26,7 @@ const WINDOW: usize = 1_000;
 pub struct RabbitPublisher {
     broker: Broker,
     exchange: String,
+    ids: MessageIds,
     line: Arc<Mutex<Option<Line>>>,
 }
 
@@ -48,13 +49,19 @@ impl RabbitPublisher {
     }
 
     pub(crate) fn at(broker: Broker) -> Self {
-        Self { broker, exchange: String::new(), line: Arc::default() }
+        Self { broker, exchange: String::new(), ids: MessageIds::default(), line: Arc::default() }
     }
 
     /// Sends through this exchange instead of the default one.
     #[must_use]
     pub fn exchange(self, exchange: impl Into<String>) -> Self {
         Self { exchange: exchange.into(), ..self }
+    }
+
+    /// Sets the ids for messages that have none.
+    #[must_use]
+    pub fn ids(self, ids: MessageIds) -> Self {
+        Self { ids, ..self }
     }
 
     pub(crate) async fn send(
@@ -166,7 +173,10 @@ impl Publisher for RabbitPublisher {
             Ok(Parcel {
                 routing_key: short("a routing key", &message.destination)?,
                 body: message.envelope.body.as_deref().unwrap_or_default(),
-                properties: properties::of_envelope(&message.envelope)?,
+                properties: properties::of_envelope(
+                    &message.envelope,
+                    &self.ids.stamp(&mut message.envelope.clone()),
+                )?,
             })
         });
         self.send(parcels.collect()).await

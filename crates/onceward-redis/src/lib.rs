@@ -1,7 +1,11 @@
-//! A dedup store on Redis 7 or later, for the leased guarantee.
+//! Dedup stores on Redis 7 or later, for the leased guarantee.
 
+mod bloom;
 mod format;
+mod redlock;
 mod server;
 mod store;
 
+pub use crate::bloom::BloomStore;
+pub use crate::redlock::Redlock;
 pub use crate::store::RedisStore;

@@ -126,14 +126,20 @@ local function update(key, request)
   return 1
 end
 
-local answers = {}
-for i, key in ipairs(KEYS) do
-  local verb, owner, fingerprint, lease, retention, round, flag, failure =
-    string.match(ARGV[i], '^(%l+) (%x+) (%S+) (%d+) (%d+) (%d+) (%d) (.*)$')
-  local request = {
-    verb = verb, owner = owner, fingerprint = fingerprint, lease = tonumber(lease),
-    retention = tonumber(retention), round = tonumber(round), flag = tonumber(flag), failure = failure,
-  }
-  answers[i] = verb == 'claim' and claim(key, request) or update(key, request)
+local function apply(key, request)
+  return request.verb == 'claim' and claim(key, request) or update(key, request)
 end
-return answers
+
+-- The store's script ends by calling this.
+local function answer_all(answer)
+  local answers = {}
+  for i, key in ipairs(KEYS) do
+    local verb, owner, fingerprint, lease, retention, round, flag, failure =
+      string.match(ARGV[i], '^(%l+) (%x+) (%S+) (%d+) (%d+) (%d+) (%d) (.*)$')
+    answers[i] = answer(key, {
+      verb = verb, owner = owner, fingerprint = fingerprint, lease = tonumber(lease),
+      retention = tonumber(retention), round = tonumber(round), flag = tonumber(flag), failure = failure,
+    }, i)
+  end
+  return answers
+end

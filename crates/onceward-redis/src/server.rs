@@ -1,65 +1,144 @@
-//! One Redis server: its connection, and the settings that would make it forget.
+//! One Redis, however it is deployed: its connection, and the settings that would make it forget.
 
+use std::collections::HashMap;
+use std::fmt;
 use std::time::Duration;
 
-use onceward_core::{Error, redact_url};
-use redis::aio::MultiplexedConnection;
+use onceward_core::{BoxError, Error, redact_url};
+use redis::aio::{ConnectionLike, MultiplexedConnection};
+use redis::cluster::ClusterClient;
+use redis::cluster_async::ClusterConnection;
 use redis::io::tcp::TcpSettings;
-use redis::{AsyncConnectionConfig, Client, InfoDict, IntoConnectionInfo, RedisError, RedisResult};
+use redis::sentinel::{Sentinel, SentinelNodeConnectionInfo};
+use redis::{
+    AsyncConnectionConfig, Client, Cmd, ConnectionAddr, InfoDict, IntoConnectionInfo, Pipeline,
+    RedisFuture, RedisResult, Value,
+};
 use tokio::sync::Mutex;
 
 const TIMEOUT: Duration = Duration::from_secs(5);
 
+pub(crate) enum Address {
+    Single(String),
+    /// The URL's host is the master's name.
+    Sentinel {
+        sentinels: Vec<String>,
+        url: String,
+    },
+    Cluster(Vec<String>),
+}
+
+#[derive(Clone)]
+pub(crate) enum Connection {
+    Single(MultiplexedConnection),
+    Cluster(ClusterConnection),
+}
+
 pub(crate) struct Server {
-    url: String,
-    connection: Mutex<Option<MultiplexedConnection>>,
+    address: Address,
+    connection: Mutex<Option<Connection>>,
 }
 
 impl Server {
-    pub(crate) fn new(url: String) -> Self {
-        Self { url, connection: Mutex::default() }
+    pub(crate) fn new(address: Address) -> Self {
+        Self { address, connection: Mutex::default() }
     }
 
-    /// After any error the next call connects anew, which also follows a failover behind one address.
+    pub(crate) fn is_cluster(&self) -> bool {
+        matches!(self.address, Address::Cluster(_))
+    }
+
+    /// After any error the next call connects anew, which is also how a failover is followed.
     pub(crate) async fn call<T, F: Future<Output = RedisResult<T>>>(
         &self,
-        call: impl FnOnce(MultiplexedConnection) -> F,
+        call: impl FnOnce(Connection) -> F,
     ) -> Result<T, Error> {
         let connection =
             self.connection().await.map_err(|error| self.error("cannot be reached", error))?;
         let result = call(connection).await;
         if result.is_err() {
-            self.connection.lock().await.take();
+            self.disconnect().await;
         }
         result.map_err(|error| self.error("failed", error))
     }
 
-    async fn connection(&self) -> RedisResult<MultiplexedConnection> {
+    pub(crate) async fn disconnect(&self) {
+        self.connection.lock().await.take();
+    }
+
+    async fn connection(&self) -> RedisResult<Connection> {
         let mut kept = self.connection.lock().await;
-        if let Some(connection) = &*kept {
-            return Ok(connection.clone());
+        match &*kept {
+            Some(connection) => Ok(connection.clone()),
+            None => Ok(kept.insert(self.connect().await?).clone()),
         }
-        let address = self.url.as_str().into_connection_info()?;
-        let client =
-            Client::open(address.set_tcp_settings(TcpSettings::default().set_nodelay(true)))?;
+    }
+
+    async fn connect(&self) -> RedisResult<Connection> {
+        let tcp = TcpSettings::default().set_nodelay(true);
+        let client = match &self.address {
+            Address::Single(url) => {
+                Client::open(url.as_str().into_connection_info()?.set_tcp_settings(tcp))?
+            }
+            Address::Sentinel { sentinels, url } => {
+                let master = url.as_str().into_connection_info()?;
+                let ConnectionAddr::Tcp(name, _) = master.addr() else {
+                    return Err((
+                        redis::ErrorKind::InvalidClientConfig,
+                        "write the master as redis://NAME",
+                    )
+                        .into());
+                };
+                let node = SentinelNodeConnectionInfo::default()
+                    .set_redis_connection_info(master.redis_settings().clone());
+                Sentinel::build(sentinels.clone())?
+                    .async_master_for(name, Some(&node.set_tcp_settings(tcp)))
+                    .await?
+            }
+            Address::Cluster(nodes) => {
+                let cluster = ClusterClient::builder(nodes.clone()).tcp_settings(tcp);
+                let cluster =
+                    cluster.connection_timeout(TIMEOUT).response_timeout(TIMEOUT).build()?;
+                return cluster.get_async_connection().await.map(Connection::Cluster);
+            }
+        };
         let config = AsyncConnectionConfig::new()
             .set_connection_timeout(Some(TIMEOUT))
             .set_response_timeout(Some(TIMEOUT));
-        Ok(kept.insert(client.get_multiplexed_async_connection_with_config(&config).await?).clone())
+        client.get_multiplexed_async_connection_with_config(&config).await.map(Connection::Single)
     }
 
     pub(crate) async fn check_settings(&self, allow_eviction: bool) -> Result<(), Error> {
-        let server = self.to_string();
         let read = |mut connection| async move {
             redis::cmd("PING").exec_async(&mut connection).await?;
-            Ok(redis::cmd("INFO").query_async::<InfoDict>(&mut connection).await.ok())
+            let info = redis::cmd("INFO");
+            Ok(match connection {
+                Connection::Single(_) => vec![info.query_async(&mut connection).await.ok()],
+                Connection::Cluster(_) => {
+                    match info.query_async::<HashMap<String, InfoDict>>(&mut connection).await {
+                        Ok(nodes) => nodes.into_values().map(Some).collect(),
+                        Err(_) => vec![None],
+                    }
+                }
+            })
         };
-        let info = self.call(read).await?;
-        let setting = |name| info.as_ref()?.get::<String>(name);
+        self.call(read)
+            .await?
+            .iter()
+            .try_for_each(|info| self.check_node(info.as_ref(), allow_eviction))
+    }
+
+    fn check_node(&self, info: Option<&InfoDict>, allow_eviction: bool) -> Result<(), Error> {
+        let (server, setting) = (self.to_string(), |name| info?.get::<String>(name));
         let major = setting("redis_version")
             .and_then(|version| version.split('.').next()?.parse::<u32>().ok());
         if major.is_some_and(|major| major < 7) {
             return Err(Error::config(format!("{server} is older than version 7; upgrade it")));
+        }
+        if setting("cluster_enabled").as_deref() == Some("1") && !self.is_cluster() {
+            return Err(Error::config(format!(
+                "{server} is part of a cluster; use `RedisStore::cluster`"
+            )));
         }
         match setting("maxmemory_policy").as_deref() {
             Some("noeviction") => {}
@@ -80,13 +159,49 @@ impl Server {
         Ok(())
     }
 
-    fn error(&self, what: &str, cause: RedisError) -> Error {
+    pub(crate) fn error(&self, what: &str, cause: impl Into<BoxError>) -> Error {
         Error::backend(format!("{self} {what}"), cause)
     }
 }
 
-impl std::fmt::Display for Server {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        write!(f, "Redis at {}", redact_url(&self.url))
+impl fmt::Display for Server {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let all =
+            |urls: &[String]| urls.iter().map(|url| redact_url(url)).collect::<Vec<_>>().join(", ");
+        match &self.address {
+            Address::Single(url) => write!(f, "Redis at {}", redact_url(url)),
+            Address::Sentinel { sentinels, url } => {
+                write!(f, "Redis at {} by the sentinels {}", redact_url(url), all(sentinels))
+            }
+            Address::Cluster(nodes) => write!(f, "the Redis cluster at {}", all(nodes)),
+        }
+    }
+}
+
+impl ConnectionLike for Connection {
+    fn req_packed_command<'a>(&'a mut self, command: &'a Cmd) -> RedisFuture<'a, Value> {
+        match self {
+            Self::Single(connection) => connection.req_packed_command(command),
+            Self::Cluster(connection) => connection.req_packed_command(command),
+        }
+    }
+
+    fn req_packed_commands<'a>(
+        &'a mut self,
+        commands: &'a Pipeline,
+        offset: usize,
+        count: usize,
+    ) -> RedisFuture<'a, Vec<Value>> {
+        match self {
+            Self::Single(connection) => connection.req_packed_commands(commands, offset, count),
+            Self::Cluster(connection) => connection.req_packed_commands(commands, offset, count),
+        }
+    }
+
+    fn get_db(&self) -> i64 {
+        match self {
+            Self::Single(connection) => connection.get_db(),
+            Self::Cluster(connection) => connection.get_db(),
+        }
     }
 }

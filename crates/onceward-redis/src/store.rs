@@ -1,15 +1,19 @@
+use std::collections::BTreeMap;
 use std::fmt;
 use std::sync::{Arc, LazyLock};
 
 use async_trait::async_trait;
+use futures_util::future::try_join_all;
 use onceward_core::store::{Claim, Claimed, DedupStore, Update};
 use onceward_core::{Error, Key};
-use redis::{FromRedisValue, Script};
+use redis::{FromRedisValue, RedisResult, Script, ScriptInvocation};
 
 use crate::format;
-use crate::server::Server;
+use crate::server::{Address, Server};
 
-static SCRIPT: LazyLock<Script> = LazyLock::new(|| Script::new(include_str!("records.lua")));
+static SCRIPT: LazyLock<Script> =
+    LazyLock::new(|| Script::new(concat!(include_str!("records.lua"), "return answer_all(apply)")));
+const REPLICA_WAIT_MILLIS: u32 = 1_000;
 
 /// Remembers messages in Redis: one string for each, which expires with its retention.
 ///
@@ -17,14 +21,36 @@ static SCRIPT: LazyLock<Script> = LazyLock::new(|| Script::new(include_str!("rec
 /// that lags, forgets records, and copies of those messages then run again without a warning.
 #[derive(Clone)]
 pub struct RedisStore {
-    server: Arc<Server>,
+    pub(crate) server: Arc<Server>,
     allow_eviction: bool,
+    replicas: u32,
 }
 
 impl RedisStore {
+    fn at(address: Address) -> Self {
+        Self { server: Arc::new(Server::new(address)), allow_eviction: false, replicas: 0 }
+    }
+
     /// A store at a URL such as `redis://:password@host:6379/0`. It connects when first used.
     pub fn new(url: impl Into<String>) -> Self {
-        Self { server: Arc::new(Server::new(url.into())), allow_eviction: false }
+        Self::at(Address::Single(url.into()))
+    }
+
+    /// A store on a cluster, found through the URLs of some of its nodes.
+    pub fn cluster(nodes: impl IntoIterator<Item = impl Into<String>>) -> Self {
+        Self::at(Address::Cluster(nodes.into_iter().map(Into::into).collect()))
+    }
+
+    /// A store on whichever server these sentinels call master. The host of `master` is its name, as in
+    /// `redis://:password@mymaster/0`.
+    pub fn sentinel(
+        sentinels: impl IntoIterator<Item = impl Into<String>>,
+        master: impl Into<String>,
+    ) -> Self {
+        Self::at(Address::Sentinel {
+            sentinels: sentinels.into_iter().map(Into::into).collect(),
+            url: master.into(),
+        })
     }
 
     /// Accepts a `maxmemory-policy` other than `noeviction`, under which a full server drops records
@@ -34,14 +60,66 @@ impl RedisStore {
         Self { allow_eviction: allowed, ..self }
     }
 
-    async fn run<A: FromRedisValue>(&self, requests: Vec<(&Key, String)>) -> Result<Vec<A>, Error> {
-        let mut script = SCRIPT.prepare_invoke();
-        for (key, request) in requests {
-            script.key(format::redis_key(key)).arg(request);
+    /// Counts a write only once this many replicas have it, at the cost of a round trip to them. With
+    /// fewer, the consumer pauses. The default is 0.
+    ///
+    /// It narrows what a failover can forget, but the replica that is promoted may be another.
+    #[must_use]
+    pub fn wait_for_replicas(self, replicas: u32) -> Self {
+        Self { replicas, ..self }
+    }
+
+    /// Returns each call's answers.
+    pub(crate) async fn invoke<A: FromRedisValue>(
+        &self,
+        calls: &[ScriptInvocation<'_>],
+    ) -> Result<Vec<Vec<A>>, Error> {
+        let wanted = self.replicas;
+        let (answers, reached) = (self.server.call(|mut connection| async move {
+            let answers = try_join_all(calls.iter().map(|call| {
+                let mut connection = connection.clone();
+                async move { call.invoke_async(&mut connection).await }
+            }));
+            let answers = answers.await?;
+            // It covers only this connection's writes, and gives a count rather than an error.
+            let mut wait = redis::cmd("WAIT");
+            let wait = wait.arg(wanted).arg(REPLICA_WAIT_MILLIS);
+            RedisResult::Ok((
+                answers,
+                if wanted > 0 { wait.query_async(&mut connection).await? } else { 0 },
+            ))
+        }))
+        .await?;
+        if reached < wanted {
+            // This may be a master that has been replaced.
+            self.server.disconnect().await;
+            return Err(self
+                .server
+                .error("failed", format!("{reached} of {wanted} replicas took the write")));
         }
-        self.server
-            .call(|mut connection| async move { script.invoke_async(&mut connection).await })
-            .await
+        Ok(answers)
+    }
+
+    async fn run<A: FromRedisValue>(&self, requests: Vec<(&Key, String)>) -> Result<Vec<A>, Error> {
+        // A cluster's script may touch only one slot, so there each key gets a call of its own.
+        let mut calls = BTreeMap::new();
+        for (place, (key, request)) in requests.iter().enumerate() {
+            let shard = self.server.is_cluster().then_some(key);
+            let (call, places) =
+                calls.entry(shard).or_insert_with(|| (SCRIPT.prepare_invoke(), Vec::new()));
+            call.key(format::redis_key(key)).arg(request);
+            places.push(place);
+        }
+        let (calls, places): (Vec<_>, Vec<_>) = calls.into_values().unzip();
+        let answers = self.invoke::<A>(&calls).await?.into_iter().flatten();
+        let mut answers: Vec<_> = places.into_iter().flatten().zip(answers).collect();
+        answers.sort_by_key(|(place, _)| *place);
+        Ok(answers.into_iter().map(|(_, answer)| answer).collect())
+    }
+
+    pub(crate) fn read_claimed(&self, answers: &[String]) -> Result<Vec<Claimed>, Error> {
+        let answers: Option<_> = answers.iter().map(|answer| format::claimed(answer)).collect();
+        answers.ok_or_else(|| self.server.error("failed", "a record is in an unknown format"))
     }
 }
 
@@ -49,17 +127,13 @@ impl RedisStore {
 impl DedupStore for RedisStore {
     async fn open(&self) -> Result<(), Error> {
         self.server.check_settings(self.allow_eviction).await?;
-        // Shows now whether this user may run scripts.
-        self.update(&[]).await.map(drop)
+        // Shows now whether this user may run scripts, and whether the replicas are there.
+        self.invoke::<bool>(&[SCRIPT.prepare_invoke()]).await.map(drop)
     }
 
     async fn claim(&self, claims: &[Claim]) -> Result<Vec<Claimed>, Error> {
         let requests = claims.iter().map(|claim| (&claim.key, format::claim_request(claim)));
-        let answers: Vec<String> = self.run(requests.collect()).await?;
-        let answers: Option<_> = answers.iter().map(|answer| format::claimed(answer)).collect();
-        answers.ok_or_else(|| {
-            Error::backend(self.server.to_string(), "a record is in an unknown format")
-        })
+        self.read_claimed(&self.run(requests.collect()).await?)
     }
 
     async fn update(&self, updates: &[Update]) -> Result<Vec<bool>, Error> {

@@ -1,16 +1,16 @@
 use std::collections::BTreeMap;
-use std::sync::Arc;
 use std::time::Duration;
 
 use async_trait::async_trait;
-use onceward_core::store::{Admission, Entry, Fault, TransactionalStore};
-use onceward_core::{BoxError, Error, Key};
+use onceward_core::store::{
+    Admission, Claim, Claimed, DedupStore, Entry, Fault, TransactionalStore, Update,
+};
+use onceward_core::{Error, Key};
 use sqlx::Pool;
 use sqlx::error::DatabaseError;
-use tokio::sync::Mutex;
 
-use crate::dialect::{Plan, Trouble, array};
-use crate::{Database, Tx};
+use crate::dialect::{Plan, Trouble, array, run_steps};
+use crate::{Database, SqlStore, Tx};
 
 /// After this long on a lock, a message by itself counts as busy and frees its connection.
 const LONE_LOCK_TIMEOUT: Duration = Duration::from_secs(2);
@@ -23,15 +23,18 @@ const SERVER_PATIENCE: Duration = Duration::from_secs(5);
 /// Consumers can share one. Keep SQLite in a file, and preferably in WAL mode.
 #[derive(Debug)]
 pub struct Inbox<DB: Database> {
-    pub(crate) pool: Pool<DB>,
+    store: SqlStore<DB>,
     group_lock_timeout: Duration,
-    /// Where the database has one write lock, this queues for it fairly.
-    writer: Option<Arc<Mutex<()>>>,
+    dedup_constraints: Vec<String>,
 }
 
 impl<DB: Database> Clone for Inbox<DB> {
     fn clone(&self) -> Self {
-        Self { pool: self.pool.clone(), writer: self.writer.clone(), ..*self }
+        Self {
+            store: self.store.clone(),
+            dedup_constraints: self.dedup_constraints.clone(),
+            ..*self
+        }
     }
 }
 
@@ -39,8 +42,11 @@ impl<DB: Database> Inbox<DB> {
     /// An inbox on this pool. The pool's size is how many transactions run at once, so a handler
     /// that takes a second connection from it needs a lower `concurrency`.
     pub fn new(pool: Pool<DB>) -> Self {
-        let writer = DB::HAS_ONE_WRITER.then(Arc::default);
-        Self { pool, group_lock_timeout: Duration::from_millis(5), writer }
+        Self {
+            store: SqlStore::new(pool),
+            group_lock_timeout: Duration::from_millis(5),
+            dedup_constraints: Vec::new(),
+        }
     }
 
     /// Sets how long a group of messages waits for a row lock before it splits up. The default is
@@ -50,32 +56,35 @@ impl<DB: Database> Inbox<DB> {
         Self { group_lock_timeout: limit, ..self }
     }
 
-    pub(crate) async fn transaction(&self, begin: String) -> sqlx::Result<Tx<DB>> {
-        let writer = match &self.writer {
-            Some(writer) => Some(writer.clone().lock_owned().await),
-            None => None,
-        };
-        Tx::begin(self.pool.acquire().await?, writer, begin).await
+    /// Counts a violation of this unique constraint as "already applied": the handler's writes roll back,
+    /// and the message is a duplicate. Any other violation stays an error. Pass it on with `?`.
+    ///
+    /// On SQLite, name the columns as its errors do: `"payments.id"`, or `"t.a, t.b"`.
+    #[must_use]
+    pub fn already_applied_on(mut self, constraint: impl Into<String>) -> Self {
+        self.dedup_constraints.push(constraint.into());
+        self
     }
 
-    pub(crate) fn error(&self, what: &str, cause: impl Into<BoxError>) -> Error {
-        Error::backend(
-            format!("the inbox at {} {what}", DB::address(&self.pool.connect_options())),
-            cause,
-        )
+    fn is_dedup_violation(&self, error: &dyn DatabaseError) -> bool {
+        self.dedup_constraints.iter().any(|constraint| DB::violates(error, constraint))
     }
 
     /// What an error of our own statements means, where no handler can have caused it.
     fn fault(&self, error: sqlx::Error) -> Fault {
         match error.as_database_error().and_then(DB::trouble) {
             Some(Trouble::Contended) => Fault::Contended,
-            _ => Fault::Unavailable(self.error("failed", error)),
+            _ => Fault::Unavailable(self.store.error("failed", error)),
         }
     }
 
     /// What an error means once a handler has run.
     fn fault_or_broken(&self, what: &str, error: sqlx::Error) -> Fault {
         match error.as_database_error().map(DB::trouble) {
+            // A deferred constraint is checked at the commit.
+            _ if error.as_database_error().is_some_and(|error| self.is_dedup_violation(error)) => {
+                Fault::AlreadyApplied
+            }
             Some(None) => Fault::Broken(Error::backend(what, error)),
             _ => self.fault(error),
         }
@@ -91,11 +100,35 @@ impl<DB: Database> Inbox<DB> {
 }
 
 #[async_trait]
+#[deny(clippy::missing_trait_methods)]
+impl<DB: Database> DedupStore for Inbox<DB> {
+    async fn open(&self) -> Result<(), Error> {
+        self.store.open().await
+    }
+
+    async fn claim(&self, claims: &[Claim]) -> Result<Vec<Claimed>, Error> {
+        self.store.claim(claims).await
+    }
+
+    async fn update(&self, updates: &[Update]) -> Result<Vec<bool>, Error> {
+        self.store.update(updates).await
+    }
+
+    async fn sweep(&self) -> Result<bool, Error> {
+        self.store.sweep().await
+    }
+}
+
+#[async_trait]
 impl<DB: Database> TransactionalStore for Inbox<DB> {
     type Tx = Tx<DB>;
 
     fn capacity(&self) -> usize {
-        if DB::HAS_ONE_WRITER { 1 } else { self.pool.options().get_max_connections() as usize }
+        if DB::HAS_ONE_WRITER {
+            1
+        } else {
+            self.store.pool.options().get_max_connections() as usize
+        }
     }
 
     async fn begin(
@@ -106,7 +139,8 @@ impl<DB: Database> TransactionalStore for Inbox<DB> {
         let lock_timeout =
             if entries.len() > 1 { self.group_lock_timeout } else { LONE_LOCK_TIMEOUT };
         let begin = DB::begin(lock_timeout, handler_timeout + SERVER_PATIENCE);
-        let mut tx = self.transaction(begin).await.map_err(|error| self.fault(error))?;
+        let mut tx = self.store.transaction(begin).await.map_err(|error| self.fault(error))?;
+        tx.restore = DB::SQL.restore;
         match admit(&mut tx, entries).await {
             Ok(admissions) => Ok((tx, admissions)),
             Err(error) => {
@@ -133,7 +167,9 @@ impl<DB: Database> TransactionalStore for Inbox<DB> {
         {
             if !keys.is_empty() {
                 let keys = array(keys.iter().map(Key::as_str));
-                DB::change(tx.conn(), statement, keys).await.map_err(|error| self.fault(error))?;
+                DB::change(tx.conn(), statement, Some(keys))
+                    .await
+                    .map_err(|error| self.fault(error))?;
             }
         }
         tx.commit()
@@ -142,16 +178,21 @@ impl<DB: Database> TransactionalStore for Inbox<DB> {
     }
 
     async fn rollback(&self, tx: Tx<DB>) -> Result<(), Error> {
-        tx.rollback().await.map_err(|error| self.error("lost a connection", error))
+        tx.rollback().await.map_err(|error| self.store.error("lost a connection", error))
     }
 
     /// A lost connection needs no excuse: the rollback fails too.
     fn excuse(&self, error: &(dyn std::error::Error + 'static)) -> Option<Fault> {
         // anyhow and transparent wrappers hide sqlx's own error, but not its source.
         let error = &**error.downcast_ref::<Box<dyn DatabaseError>>()?;
+        if self.is_dedup_violation(error) {
+            return Some(Fault::AlreadyApplied);
+        }
         Some(match DB::trouble(error)? {
             Trouble::Contended => Fault::Contended,
-            Trouble::Unavailable => Fault::Unavailable(self.error("failed", error.to_string())),
+            Trouble::Unavailable => {
+                Fault::Unavailable(self.store.error("failed", error.to_string()))
+            }
         })
     }
 }
@@ -166,9 +207,7 @@ async fn admit<DB: Database>(tx: &mut Tx<DB>, entries: &[Entry]) -> sqlx::Result
             let entry: &Entry = &entries[place];
             (key, entry.fingerprint.as_deref(), entry.retention.as_millis())
         }));
-        for (key, _, records) in
-            DB::rows(tx.conn(), DB::SQL.insert_inbox, Some(rows), Plan::Kept).await?
-        {
+        for (key, _, records) in run_steps::<DB>(tx.conn(), DB::SQL.insert_inbox, rows).await? {
             if let Some(place) = open.remove(&*key).filter(|_| records > 0) {
                 admissions[place] = Admission::Tried;
             }
@@ -188,6 +227,6 @@ async fn admit<DB: Database>(tx: &mut Tx<DB>, entries: &[Entry]) -> sqlx::Result
         if open.is_empty() {
             return Ok(admissions);
         }
-        DB::change(tx.conn(), DB::SQL.expire_inbox, array(open.keys())).await?;
+        DB::change(tx.conn(), DB::SQL.expire_inbox, Some(array(open.keys()))).await?;
     }
 }

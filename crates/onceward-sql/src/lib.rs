@@ -1,16 +1,21 @@
-//! The transactional inbox, on the service's own sqlx pool.
+//! The transactional inbox, the outbox, a leased store and guards, on the service's own sqlx pool.
 //!
-//! Turn on the feature for your database: `postgres` or `sqlite`.
-#![cfg_attr(not(any(feature = "postgres", feature = "sqlite")), allow(unused))]
+//! Turn on the feature for your database: `postgres`, `mysql` or `sqlite`.
+#![cfg_attr(not(any(feature = "mysql", feature = "postgres", feature = "sqlite")), allow(unused))]
 
-mod claims;
 mod dialect;
+mod guards;
 mod inbox;
 mod migrate;
+mod outbox;
+mod store;
 mod tx;
 
 pub use sqlx;
 
 pub use crate::dialect::Database;
+pub use crate::guards::{Guarded, StateGuard, VersionGuard};
 pub use crate::inbox::Inbox;
+pub use crate::outbox::Outbox;
+pub use crate::store::SqlStore;
 pub use crate::tx::Tx;

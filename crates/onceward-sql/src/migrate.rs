@@ -3,9 +3,9 @@
 use onceward_core::Error;
 
 use crate::dialect::Plan;
-use crate::{Database, Inbox};
+use crate::{Database, SqlStore};
 
-impl<DB: Database> Inbox<DB> {
+impl<DB: Database> SqlStore<DB> {
     /// The SQL of every migration, oldest first, for an administrator to apply by hand.
     pub fn migrations() -> &'static [&'static str] {
         DB::SQL.migrations
@@ -18,7 +18,7 @@ impl<DB: Database> Inbox<DB> {
     pub async fn migrate(&self) -> Result<(), Error> {
         self.apply_missing().await.map_err(|error| {
             self.error(
-                "cannot create its tables (an administrator can apply `Inbox::migrations()`)",
+                "cannot create its tables (an administrator can apply `SqlStore::migrations()`)",
                 error,
             )
         })

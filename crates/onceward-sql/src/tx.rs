@@ -11,6 +11,8 @@ use crate::Database;
 pub struct Tx<DB: Database> {
     /// Taken when the transaction has ended.
     conn: Option<PoolConnection<DB>>,
+    /// What must run before the connection goes back to the pool.
+    pub(crate) restore: Option<&'static str>,
     _writer: Option<OwnedMutexGuard<()>>,
 }
 
@@ -25,7 +27,7 @@ impl<DB: Database> Tx<DB> {
         writer: Option<OwnedMutexGuard<()>>,
         statement: String,
     ) -> sqlx::Result<Self> {
-        let mut tx = Self { conn: Some(conn), _writer: writer };
+        let mut tx = Self { conn: Some(conn), restore: None, _writer: writer };
         DB::TransactionManager::begin(tx.conn(), Some(AssertSqlSafe(statement).into_sql_str()))
             .await?;
         Ok(tx)
@@ -38,8 +40,17 @@ impl<DB: Database> Tx<DB> {
 
     pub(crate) async fn commit(mut self) -> sqlx::Result<()> {
         DB::TransactionManager::commit(self.conn()).await?;
-        self.conn = None;
+        self.give_back().await;
         Ok(())
+    }
+
+    async fn give_back(mut self) {
+        if let Some(restore) = self.restore
+            && DB::script(self.conn(), restore).await.is_err()
+        {
+            return;
+        }
+        self.conn = None;
     }
 
     /// Fails only if the connection is lost.
@@ -48,7 +59,7 @@ impl<DB: Database> Tx<DB> {
             return Ok(());
         }
         match DB::TransactionManager::rollback(self.conn()).await {
-            Ok(()) => self.conn = None,
+            Ok(()) => self.give_back().await,
             // A handler has ended the transaction already.
             Err(sqlx::Error::Database(error)) if DB::trouble(&*error).is_none() => {}
             Err(error) => return Err(error),

@@ -177,6 +177,10 @@ impl<S: MessageSource> MessageSource for Tapped<S> {
     fn longest_hold(&self) -> Option<Duration> {
         self.inner.longest_hold()
     }
+
+    fn is_exclusive(&self) -> bool {
+        self.inner.is_exclusive()
+    }
 }
 
 struct TappedSubscription {

@@ -38,7 +38,7 @@
 //! ```
 //!
 //! Each broker and store is a cargo feature, and none is on by default: `kafka`, `rabbitmq`,
-//! `redis`, `postgres` and `sqlite`.
+//! `redis`, `postgres`, `mysql`, `sqlite` and `cache`.
 
 pub use onceward_core::*;
 #[cfg(feature = "kafka")]
@@ -47,5 +47,5 @@ pub use onceward_kafka::*;
 pub use onceward_rabbitmq::*;
 #[cfg(feature = "redis")]
 pub use onceward_redis::*;
-#[cfg(any(feature = "postgres", feature = "sqlite"))]
+#[cfg(any(feature = "mysql", feature = "postgres", feature = "sqlite"))]
 pub use onceward_sql::*;

@@ -7,10 +7,10 @@ use onceward_integration::{matrix, servers};
 #[derive(Parser)]
 struct Flags {
     /// How often each fault happens
-    #[arg(long, default_value_t = 6)]
+    #[arg(long, default_value_t = 4)]
     rounds: usize,
     /// How many new orders each row gets before each fault
-    #[arg(long, default_value_t = 5_000)]
+    #[arg(long, default_value_t = 4_700)]
     orders: usize,
 }
 

@@ -9,7 +9,7 @@ use onceward::{
     Handler, HandlerError, Inbox, Lanes, Message, RedisStore, TransactionalHandler, Tx,
     shutdown_signal,
 };
-use onceward_examples::app::{App, Brokers, log_to_stderr};
+use onceward_examples::app::{App, Brokers, Engine, log_to_stderr};
 use onceward_examples::books::{Books, open};
 use onceward_examples::orders::{Order, PlaceOrder, PlaceOrderOn};
 use redis::AsyncTypedCommands;
@@ -104,9 +104,9 @@ async fn run<DB: Books>(Flags { flaw, brokers, app }: Flags) -> anyhow::Result<(
 async fn main() -> anyhow::Result<()> {
     let flags = Flags::parse();
     log_to_stderr();
-    if flags.app.database.starts_with("sqlite:") {
-        run::<sqlx::Sqlite>(flags).await
-    } else {
-        run::<sqlx::Postgres>(flags).await
+    match flags.app.engine()? {
+        Engine::Postgres => run::<sqlx::Postgres>(flags).await,
+        Engine::MySql => run::<sqlx::MySql>(flags).await,
+        Engine::Sqlite => run::<sqlx::Sqlite>(flags).await,
     }
 }

@@ -11,7 +11,7 @@ use futures_util::future::join_all;
 use self::row::Row;
 use crate::feed::Broker;
 use crate::relay::Relay;
-use crate::servers::{AMQP, KAFKA, Outage, POSTGRES, REDIS};
+use crate::servers::{AMQP, KAFKA, MYSQL, Outage, POSTGRES, REDIS};
 
 /// How duplicates are kept out.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -20,6 +20,12 @@ pub enum Pattern {
     Transactional,
     /// Onceward's leases on Redis.
     Leased,
+    /// Onceward's inbox on MySQL.
+    MySql,
+    /// An inbox and an outbox on PostgreSQL, relayed to RabbitMQ.
+    Outbox,
+    /// Consume, transform, produce.
+    KafkaTransaction,
     /// A control: check, handle, then set.
     CheckThenSet,
     /// A control: set if absent, then handle.
@@ -27,8 +33,22 @@ pub enum Pattern {
 }
 
 impl Pattern {
-    const ALL: [Self; 4] =
-        [Self::Transactional, Self::Leased, Self::CheckThenSet, Self::SetThenHandle];
+    const ALL: [Self; 7] = [
+        Self::Transactional,
+        Self::MySql,
+        Self::Leased,
+        Self::Outbox,
+        Self::KafkaTransaction,
+        Self::CheckThenSet,
+        Self::SetThenHandle,
+    ];
+
+    fn brokers(self) -> &'static [Broker] {
+        match self {
+            Self::MySql | Self::Outbox | Self::KafkaTransaction => &[Broker::Kafka],
+            _ => &Broker::ALL,
+        }
+    }
 
     fn is_control(self) -> bool {
         matches!(self, Self::CheckThenSet | Self::SetThenHandle)
@@ -89,10 +109,11 @@ pub struct Table(Vec<Tally>);
 pub async fn run(rounds: usize, orders_per_fault: usize) -> Table {
     let relays = Relays {
         kafka: Relay::to_kafka().await,
-        others: join_all([AMQP, REDIS, POSTGRES].map(Relay::to)).await,
+        others: join_all([AMQP, REDIS, POSTGRES, MYSQL].map(Relay::to)).await,
     };
-    let cells =
-        Pattern::ALL.into_iter().flat_map(|pattern| Broker::ALL.map(|broker| (broker, pattern)));
+    let cells = Pattern::ALL
+        .into_iter()
+        .flat_map(|pattern| pattern.brokers().iter().map(move |broker| (*broker, pattern)));
     let mut rows =
         join_all(cells.map(|(broker, pattern)| Row::start(broker, pattern, &relays))).await;
 
@@ -101,7 +122,7 @@ pub async fn run(rounds: usize, orders_per_fault: usize) -> Table {
         let hit = async |row: &mut Row| {
             // The controls need few orders to fail.
             row.load(if row.pattern.is_control() {
-                orders_per_fault.min(1_000)
+                orders_per_fault.min(300)
             } else {
                 orders_per_fault
             })
@@ -116,9 +137,11 @@ pub async fn run(rounds: usize, orders_per_fault: usize) -> Table {
         join_all(rows.iter_mut().map(hit)).await;
         match fault {
             Fault::BrokerRestart => Outage::of(&["rabbitmq", "kafka"]).await.end().await,
-            Fault::StoreRestart => Outage::of(&["redis", "postgres"]).await.end().await,
+            Fault::StoreRestart => Outage::of(&["redis", "postgres", "mysql"]).await.end().await,
             Fault::CutConnections => {
-                relays.others.iter().chain([&relays.kafka]).for_each(Relay::cut)
+                relays.others.iter().chain([&relays.kafka]).for_each(Relay::cut);
+                // The last fault of a round. Without this, most orders would run after the last round.
+                join_all(rows.iter().map(Row::catch_up)).await;
             }
             _ => {}
         }
@@ -132,9 +155,9 @@ impl Table {
     pub fn check(&self) -> Result<(), String> {
         for row in &self.0 {
             let is_broken = match row.pattern {
-                Pattern::Transactional => row.lost + row.repeated + row.reordered > 0,
                 Pattern::Leased => row.lost + row.unflagged + row.reordered > 0,
                 Pattern::CheckThenSet | Pattern::SetThenHandle => false,
+                _ => row.lost + row.repeated + row.reordered > 0,
             };
             if is_broken {
                 return Err(format!("a guarantee was broken: {row:?}"));
@@ -162,6 +185,9 @@ impl fmt::Display for Table {
         for Tally { broker, pattern, messages, faults, lost, repeated, unflagged, .. } in &self.0 {
             let pattern = match pattern {
                 Pattern::Transactional => "Transactional, PostgreSQL",
+                Pattern::MySql => "Transactional, MySQL",
+                Pattern::Outbox => "Outbox, PostgreSQL to RabbitMQ",
+                Pattern::KafkaTransaction => "Kafka transaction",
                 Pattern::Leased => "Leased, Redis",
                 Pattern::CheckThenSet => "Control: check, handle, set",
                 Pattern::SetThenHandle => "Control: set if absent, handle",

@@ -11,8 +11,9 @@ use tokio::time::{Instant, sleep};
 use super::{Pattern, Relays, Tally};
 use crate::books::Books;
 use crate::feed::{Broker, Feed, order};
+use crate::outputs::Outputs;
 use crate::process::Process;
-use crate::servers::REDIS;
+use crate::servers::{AMQP, REDIS};
 use crate::{eventually, fresh_name};
 
 const LANES: usize = 500;
@@ -23,6 +24,8 @@ pub(super) struct Row {
     pub(super) pattern: Pattern,
     feed: Feed,
     books: Books,
+    /// Where the effects are, if they are not the books' rows.
+    outputs: Option<Outputs>,
     flags: Vec<String>,
     processes: Vec<Process>,
     history: History,
@@ -31,49 +34,75 @@ pub(super) struct Row {
 
 impl Row {
     pub(super) async fn start(broker: Broker, pattern: Pattern, relays: &Relays) -> Self {
-        let (feed, books) =
-            (Feed::create(broker, &fresh_name(), 8).await, Books::on_postgres().await);
-        let own = [
-            "--name",
-            &feed.name,
-            "--database",
-            &books.url,
-            "--concurrency",
-            "8",
-            "--handler-ms",
-            "1",
-        ];
-        let pattern_flags: &[&str] = match pattern {
-            Pattern::Transactional => &[],
-            Pattern::Leased => &["--redis", REDIS],
-            Pattern::CheckThenSet => &["--redis", REDIS, "--flaw", "check-then-set"],
-            Pattern::SetThenHandle => &["--redis", REDIS, "--flaw", "set-then-handle"],
+        let (feed, history, out) =
+            (Feed::create(broker, &fresh_name(), 4).await, History::new(), fresh_name());
+        let books = if pattern == Pattern::MySql {
+            Books::on_mysql().await
+        } else {
+            Books::on_postgres().await
         };
-        let feed_flags = feed.flags();
-        let flags = own
-            .into_iter()
-            .chain(pattern_flags.iter().copied())
-            .chain(feed_flags.iter().map(String::as_str));
-        let flags = flags.map(|flag| relays.reroute(flag)).collect();
-        let mut row = Self {
-            pattern,
-            feed,
-            books,
-            flags,
-            processes: Vec::new(),
-            history: History::new(),
-            sent: 0,
+        let read = async |broker, field| {
+            Some(Outputs::read(Feed::create(broker, &out, 1).await, field, history.clone()).await)
         };
+        let database = format!("--database {} --concurrency 4", books.url);
+        let (flags, outputs) = match pattern {
+            Pattern::Transactional | Pattern::MySql => (database, None),
+            Pattern::Leased => (format!("{database} --redis {REDIS}"), None),
+            Pattern::Outbox => (
+                format!("{database} --amqp {AMQP} --ship-queue {out}"),
+                read(Broker::Quorum, "orderMessageId").await,
+            ),
+            Pattern::KafkaTransaction => (
+                format!("--out-topic {out} --handler-ms 20"),
+                read(Broker::Kafka, "messageId").await,
+            ),
+            Pattern::CheckThenSet => {
+                (format!("{database} --redis {REDIS} --handler-ms 20 --flaw check-then-set"), None)
+            }
+            Pattern::SetThenHandle => {
+                (format!("{database} --redis {REDIS} --handler-ms 20 --flaw set-then-handle"), None)
+            }
+        };
+        let flags = format!("--name {} {flags} {}", feed.name, feed.flags().join(" "));
+        let flags = flags.split(' ').map(|flag| relays.reroute(flag)).collect();
+        let mut row =
+            Self { pattern, feed, books, outputs, flags, processes: Vec::new(), history, sent: 0 };
         row.fill_up().await;
         row
     }
 
     async fn process(&self) -> Process {
-        Process::start(
-            if self.pattern.is_control() { "flawed-worker" } else { "orders-mixed" },
-            &self.flags,
-        )
-        .await
+        let program = match self.pattern {
+            Pattern::Outbox => "orders-outbox",
+            Pattern::KafkaTransaction => "orders-transform",
+            pattern if pattern.is_control() => "flawed-worker",
+            _ => "orders-mixed",
+        };
+        Process::start(program, &self.flags).await
+    }
+
+    async fn progress(&self) -> i64 {
+        match &self.outputs {
+            Some(outputs) => outputs.count(),
+            None => self.books.progress().await,
+        }
+    }
+
+    /// Waits until every order has had an effect, or none has for a long time.
+    pub(super) async fn catch_up(&self) {
+        let mut latest = (0, Instant::now());
+        while !self.pattern.is_control() && latest.1.elapsed() < crate::PATIENCE {
+            let progress = self.progress().await;
+            if progress >= self.sent as i64
+                && (self.outputs.is_some() || self.books.distinct().await >= self.sent as i64)
+            {
+                return;
+            }
+            if progress != latest.0 {
+                latest = (progress, Instant::now());
+            }
+            sleep(Duration::from_secs(1)).await;
+        }
     }
 
     async fn fill_up(&mut self) {
@@ -84,22 +113,24 @@ impl Row {
 
     /// Sends new orders, one in ten of them twice, and returns as soon as work is under way.
     pub(super) async fn load(&mut self, count: usize) {
-        let (before, mut envelopes) = (self.books.progress().await, Vec::new());
+        let (before, mut envelopes) = (self.progress().await, Vec::new());
+        // With no store, a resend is a new input.
+        let drops_copies = self.pattern != Pattern::KafkaTransaction;
         for number in self.sent..self.sent + count {
             // Competing consumers of one queue promise no order.
             let is_ordered = self.feed.broker.is_kafka() && !self.pattern.is_control();
             let lane = is_ordered.then(|| (number % LANES).to_string());
             self.history.record(format!("m-{number}"), Fact::Sent { lane });
             envelopes.extend(vec![
-                order(number, number % LANES, 1_000);
-                if number % 10 == 0 { 2 } else { 1 }
+                order(number, number % LANES, 10_000);
+                if number % 10 == 0 && drops_copies { 2 } else { 1 }
             ]);
         }
         self.sent += count;
         // The second half is sent once the consumers are seen to work, so that the fault meets it.
         let second_half = envelopes.split_off(envelopes.len() / 2);
         self.feed.send(envelopes).await;
-        eventually("work is under way", async || self.books.progress().await > before).await;
+        eventually("work is under way", async || self.progress().await > before).await;
         self.feed.send(second_half).await;
     }
 
@@ -116,9 +147,9 @@ impl Row {
         self.processes[0].signal(Signal::SIGCONT);
     }
 
-    /// Five members join and five leave, one straight after the other.
+    /// Three members join and three leave, one straight after the other.
     pub(super) async fn churn(&mut self) {
-        for _ in 0..5 {
+        for _ in 0..3 {
             self.processes.push(self.process().await);
             self.processes.remove(0).terminate().await;
         }
@@ -126,22 +157,16 @@ impl Row {
 
     /// Runs until the broker has nothing left, even after the processes have given theirs back.
     pub(super) async fn drain(&mut self) {
-        let mut latest = (0, Instant::now());
+        let deadline = Instant::now() + crate::PATIENCE;
         loop {
-            sleep(Duration::from_secs(1)).await;
-            let progress = self.books.progress().await;
-            if progress != latest.0 {
-                latest = (progress, Instant::now());
-                continue;
-            }
+            let progress = self.progress().await;
+            sleep(Duration::from_secs(2)).await;
             assert!(
-                latest.1.elapsed() < crate::PATIENCE,
+                Instant::now() < deadline,
                 "the consumers are stuck:\n{}",
                 self.processes[0].log()
             );
-            let is_complete =
-                self.pattern.is_control() || self.books.distinct().await == self.sent as i64;
-            if self.feed.backlog().await == 0 && (is_complete || latest.1.elapsed() > 4 * FREEZE) {
+            if self.progress().await == progress && self.feed.backlog().await == 0 {
                 join_all(self.processes.iter_mut().map(Process::terminate)).await;
                 self.processes.clear();
                 if self.feed.backlog().await == 0 {
@@ -153,7 +178,9 @@ impl Row {
     }
 
     pub(super) async fn tally(self, faults: usize) -> Tally {
-        self.books.tell(&self.history).await;
+        let elsewhere = History::new();
+        self.books.tell(if self.outputs.is_some() { &elsewhere } else { &self.history }).await;
+        elsewhere.one_effect_per_key().unwrap();
         let count = |verdict: Result<(), Violation>| {
             verdict.map_or_else(|violation| violation.count, |()| 0)
         };

@@ -1,7 +1,7 @@
 //! Every adapter and store of ours, through the test kit's suites.
 
 use futures_util::future::join_all;
-use onceward::{Inbox, RedisStore};
+use onceward::{RedisStore, SqlStore};
 use onceward_integration::books::Books;
 use onceward_integration::feed::{Broker, Feed};
 use onceward_integration::{on_pool, servers};
@@ -32,6 +32,6 @@ async fn the_redis_store_conforms() {
 async fn every_sql_store_conforms() {
     let _servers = servers::shared().await;
     for books in Books::on_each().await {
-        on_pool!(&books.pool, pool => conformance::store(StoreCapabilities::default(), || Inbox::new(pool.clone())).await);
+        on_pool!(&books.pool, pool => conformance::store(StoreCapabilities::default(), || SqlStore::new(pool.clone())).await);
     }
 }

@@ -2,9 +2,14 @@
 
 mod conformance;
 mod cross_broker;
+mod guards;
 mod kafka;
+mod kafka_transactions;
+mod outbox;
 mod processes;
+mod producers;
 mod rabbitmq;
+mod redis_kinds;
 mod redis_store;
 mod rig;
 mod sql;

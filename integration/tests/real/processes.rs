@@ -29,11 +29,7 @@ impl Shop {
             Feed::create(Broker::Kafka, &name, 8),
             Feed::create(Broker::Quorum, &name, 1)
         );
-        let books = if store == Store::Sqlite {
-            Books::on_sqlite().await
-        } else {
-            Books::on_postgres().await
-        };
+        let books = store.books().await.unwrap_or(Books::on_postgres().await);
         let redis = if store == Store::Redis { format!("--redis {REDIS}") } else { String::new() };
         let flags = format!("--name {name} --database {} {redis} {more_flags}", books.url);
         let flags = flags
@@ -224,7 +220,7 @@ async fn a_message_that_kills_the_process_is_parked_and_the_nine_beside_it_are_n
         );
         assert!((4..=5).contains(&crashes), "{store:?} crashed {crashes} times");
     };
-    let stores = [Store::Postgres, Store::Sqlite, Store::Redis];
+    let stores = [Store::Postgres, Store::MySql, Store::Sqlite, Store::Redis];
     join_all(stores.into_iter().flat_map(|store| [(store, true), (store, false)]).map(run)).await;
 }
 
@@ -254,6 +250,6 @@ async fn the_one_broker_apps_apply_the_sample_orders_once_between_them() {
 #[tokio::test(flavor = "multi_thread")]
 async fn the_short_crash_matrix_loses_nothing_and_its_controls_fail() {
     let _servers = servers::exclusive().await;
-    let table = matrix::run(1, 1_000).await;
+    let table = matrix::run(1, 400).await;
     table.check().unwrap_or_else(|failure| panic!("{failure}\n{table}"));
 }

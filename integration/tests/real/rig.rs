@@ -6,9 +6,10 @@ use std::time::Duration;
 use futures_util::FutureExt;
 use futures_util::future::{BoxFuture, join_all};
 use onceward::memory::MemoryStore;
+use onceward::store::DedupStore;
 use onceward::{
     Consumer, ConsumerBuilder, Handle, Handler, HandlerError, Id, Inbox, Lanes, Message,
-    RedisStore, Status, TransactionalHandler, Tx,
+    RedisStore, SqlStore, Status, TransactionalHandler, Tx,
 };
 use onceward_examples::orders::{Order, PlaceOrder};
 use onceward_integration::books::Books;
@@ -25,13 +26,27 @@ pub(crate) const SECOND: Duration = Duration::from_secs(1);
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Store {
     Postgres,
+    MySql,
     Sqlite,
     Redis,
+    /// Leased, on PostgreSQL.
+    SqlLeases,
     Memory,
 }
 
 impl Store {
-    pub(crate) const ALL: [Self; 4] = [Self::Postgres, Self::Sqlite, Self::Redis, Self::Memory];
+    pub(crate) const ALL: [Self; 6] =
+        [Self::Postgres, Self::MySql, Self::Sqlite, Self::Redis, Self::SqlLeases, Self::Memory];
+
+    /// The database of a transactional store.
+    pub(crate) async fn books(self) -> Option<Books> {
+        match self {
+            Self::Postgres => Some(Books::on_postgres().await),
+            Self::MySql => Some(Books::on_mysql().await),
+            Self::Sqlite => Some(Books::on_sqlite().await),
+            Self::Redis | Self::SqlLeases | Self::Memory => None,
+        }
+    }
 }
 
 /// Runs a case on every broker with every store, all at once.
@@ -97,7 +112,7 @@ pub(crate) struct Rig {
     pub(crate) store: Store,
     pub(crate) tap: Tap,
     books: Option<Books>,
-    memory: MemoryStore,
+    leases: Arc<dyn DedupStore>,
     history: History,
     calls: Arc<Mutex<Vec<Call>>>,
 }
@@ -108,10 +123,13 @@ pub(crate) async fn succeed(_: Call) -> Result<(), HandlerError> {
 
 impl Rig {
     pub(crate) async fn new(broker: Broker, store: Store, partitions: i32) -> Self {
-        let books = match store {
-            Store::Postgres => Some(Books::on_postgres().await),
-            Store::Sqlite => Some(Books::on_sqlite().await),
-            Store::Redis | Store::Memory => None,
+        let books = store.books().await;
+        let leases: Arc<dyn DedupStore> = match store {
+            Store::Redis => Arc::new(RedisStore::new(servers::REDIS)),
+            Store::SqlLeases => {
+                on_pool!(Books::on_postgres().await.pool, pool => Arc::new(SqlStore::new(pool)))
+            }
+            _ => Arc::new(MemoryStore::new()),
         };
         let (feed, history) =
             (Feed::create(broker, &fresh_name(), partitions).await, History::new());
@@ -120,7 +138,7 @@ impl Rig {
             store,
             tap: Tap::new(history.clone()),
             books,
-            memory: MemoryStore::new(),
+            leases,
             history,
             calls: Arc::default(),
         }
@@ -147,14 +165,11 @@ impl Rig {
         let behaviour = Arc::new(move |call| behaviour(call).boxed());
         let handler =
             Scripted { behaviour, calls: self.calls.clone(), history: self.history.clone() };
-        let consumer = match (&self.books, self.store) {
-            (Some(books), _) => {
+        let consumer = match &self.books {
+            Some(books) => {
                 on_pool!(&books.pool, pool => consumer.transactional(Inbox::new(pool.clone()), handler))
             }
-            (_, Store::Redis) => {
-                consumer.leased(self.tap.on(RedisStore::new(servers::REDIS)), handler)
-            }
-            _ => consumer.leased(self.tap.on(self.memory.clone()), handler),
+            None => consumer.leased(self.tap.on(self.leases.clone()), handler),
         };
         Running::start(consumer, format!("{:?} with {:?}", self.feed.broker, self.store))
     }

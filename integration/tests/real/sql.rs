@@ -9,7 +9,7 @@ use onceward::memory::MemorySource;
 use onceward::store::{Admission, DedupStore, Entry, TransactionalStore};
 use onceward::{
     Consumer, ConsumerBuilder, HandlerError, Id, Inbox, Key, Lanes, Message, Problem, Reason,
-    TransactionalHandler, Tx,
+    SqlStore, TransactionalHandler, Tx,
 };
 use onceward_examples::books::open;
 use onceward_examples::orders::{Order, PlaceOrder};
@@ -115,6 +115,27 @@ async fn a_sqlite_error_that_ends_the_transaction_is_noticed_before_the_next_han
         Ok(())
     };
     assert_eq!(run(&books, swallow).await.len(), 1);
+    assert_eq!((books.rows().await, books.distinct().await), (19, 19));
+}
+
+#[tokio::test]
+async fn a_mysql_transaction_that_has_ended_is_noticed_and_the_session_is_left_as_it_was() {
+    let _servers = servers::shared().await;
+    let books = Books::on_mysql().await;
+    let end_it = async |order: Message<Order>, tx: &mut Tx<sqlx::MySql>| {
+        let is_bad = order.id() == b"m-7";
+        PlaceOrder::default().handle(order, tx).await?;
+        // A session that kept an earlier transaction's settings would have saved those.
+        let usual: bool =
+            sqlx::query_scalar("SELECT @onceward_lock = @@global.innodb_lock_wait_timeout")
+                .fetch_one(tx.conn())
+                .await?;
+        if is_bad || !usual {
+            tx.conn().execute("ROLLBACK").await?;
+        }
+        Ok(())
+    };
+    assert_eq!(run(&books, end_it).await.len(), 1);
     assert_eq!((books.rows().await, books.distinct().await), (19, 19));
 }
 
@@ -271,12 +292,12 @@ async fn migrations_run_once_when_raced_and_beside_the_apps_own() {
     for books in Books::on_each().await {
         on_pool!(&books.pool, pool => {
             Migrator::with_migrations(migrations[..1].to_vec()).run(pool).await.unwrap();
-            let inboxes = [(); 4].map(|()| Inbox::new(pool.clone()));
-            join_all(inboxes.iter().map(Inbox::migrate)).await.into_iter().for_each(Result::unwrap);
+            let inboxes = [(); 4].map(|()| SqlStore::new(pool.clone()));
+            join_all(inboxes.iter().map(SqlStore::migrate)).await.into_iter().for_each(Result::unwrap);
             Migrator::with_migrations(migrations.to_vec()).run(pool).await.unwrap();
         });
         assert_eq!(books.number("SELECT count(*) FROM _sqlx_migrations").await, 2);
-        assert_eq!(books.number("SELECT count(*) FROM onceward_migrations").await, 1);
+        assert_eq!(books.number("SELECT count(*) FROM onceward_migrations").await, 2);
     }
 }
 
@@ -297,11 +318,11 @@ async fn without_ddl_rights_it_names_the_fix_and_runs_once_an_administrator_has_
     );
     let error = inbox.open().await.unwrap_err().to_string();
     assert!(
-        error.contains("Inbox::migrations()") && error.contains("permission denied"),
+        error.contains("SqlStore::migrations()") && error.contains("permission denied"),
         "{error}"
     );
 
-    books.execute(Inbox::<Postgres>::migrations().concat()).await;
+    books.execute(SqlStore::<Postgres>::migrations().concat()).await;
     books.execute(format!("GRANT SELECT ON onceward_migrations TO {role}")).await;
     assert!(
         inbox.open().await.unwrap_err().to_string().contains("cannot read and write its tables")

@@ -79,6 +79,11 @@ impl Consumer {
         if sources.all.is_empty() {
             return Err("the consumer has no source; add one with `.source(…)`".to_owned());
         }
+        if sources.all.len() > 1 && sources.all.iter().any(|(source, _)| source.is_exclusive()) {
+            return Err(
+                "a broker's own transaction covers only one source; remove the others".to_owned()
+            );
+        }
         if settings.stop_lane_after_park && !can_stop_lanes {
             return Err(
                 "`stop_lane_after_park` needs the transactional or the leased guarantee".to_owned()

@@ -1,43 +1,63 @@
+use std::fmt;
+use std::sync::Arc;
+
+use bytes::Bytes;
 use sha2::{Digest, Sha256};
 
-use super::json_scalar;
-use crate::Envelope;
+use super::{IdError, json_scalar};
 use crate::json::{self, JsonError, Pointer};
 use crate::store::Fingerprint;
+use crate::{BoxError, Codec, Envelope, Raw};
 
 /// What must be the same in two messages with one id. If it differs, the later one is parked as a
 /// conflict instead of being skipped as a duplicate.
 ///
 /// Its digest is stored with each key, so changing it makes copies of old messages conflict.
-#[derive(Clone, Debug)]
-pub struct Content(Option<Vec<Pointer>>);
+#[derive(Clone)]
+pub struct Content(Part);
+
+#[derive(Clone)]
+enum Part {
+    Fields(Vec<Pointer>),
+    Bytes(Arc<Extractor>),
+}
+
+type Extractor = dyn Fn(&Envelope) -> Result<Bytes, BoxError> + Send + Sync;
 
 impl Content {
     /// The body, byte for byte. Only for producers that resend the very same bytes.
     pub fn body() -> Self {
-        Self(None)
+        Self::from_fn(|envelope| Raw.decode(envelope))
+    }
+
+    /// Whatever a function takes from the message, such as decoded fields. An error parks it.
+    pub fn from_fn<B: Into<Bytes>>(
+        part: impl Fn(&Envelope) -> Result<B, BoxError> + Send + Sync + 'static,
+    ) -> Self {
+        Self(Part::Bytes(Arc::new(move |envelope| part(envelope).map(Into::into))))
     }
 
     /// The values at these JSON Pointers, however the body is spaced or ordered. A string or number
     /// compares as an id does, and a missing field as null.
     pub fn json_fields<'a>(pointers: impl IntoIterator<Item = &'a str>) -> Self {
-        Self(Some(pointers.into_iter().map(Pointer::new).collect()))
+        Self(Part::Fields(pointers.into_iter().map(Pointer::new).collect()))
     }
 
     pub(crate) fn check(&self) -> Result<(), String> {
-        match self.0.as_deref() {
-            Some([]) => {
+        match &self.0 {
+            Part::Bytes(_) => Ok(()),
+            Part::Fields(pointers) if pointers.is_empty() => {
                 Err("a fingerprint has no fields; name one, or use `Content::body()`".to_owned())
             }
-            pointers => pointers.into_iter().flatten().try_for_each(Pointer::check),
+            Part::Fields(pointers) => pointers.iter().try_for_each(Pointer::check),
         }
     }
 
-    pub(crate) fn fingerprint(&self, envelope: &Envelope) -> Result<Fingerprint, JsonError> {
+    pub(crate) fn fingerprint(&self, envelope: &Envelope) -> Result<Fingerprint, IdError> {
         let mut digest = Sha256::new();
         match &self.0 {
-            None => digest.update(envelope.body.as_deref().unwrap_or_default()),
-            Some(pointers) => {
+            Part::Bytes(part) => digest.update(part(envelope).map_err(IdError::Content)?),
+            Part::Fields(pointers) => {
                 let text = json::text(envelope)?;
                 for pointer in pointers {
                     let written = pointer.find(text)?.pop().unwrap_or("null");
@@ -51,6 +71,12 @@ impl Content {
             }
         }
         Ok(hex::encode(&digest.finalize()[..16]).into())
+    }
+}
+
+impl fmt::Debug for Content {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Content").finish_non_exhaustive()
     }
 }
 

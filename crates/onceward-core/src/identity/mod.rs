@@ -1,10 +1,14 @@
 //! Finds a message's id, and makes its dedup key and lane.
 
 mod content;
+mod id_type;
 mod key;
 mod lanes;
+mod presets;
 #[cfg(test)]
 mod tests;
+#[cfg(test)]
+mod wire_tests;
 
 use std::fmt;
 use std::sync::Arc;
@@ -13,12 +17,14 @@ use bytes::Bytes;
 use sha2::{Digest, Sha256};
 
 pub use self::content::Content;
+pub use self::id_type::IdType;
 pub use self::key::Key;
 pub(crate) use self::key::MAX_NAME_BYTES;
 pub use self::lanes::Lanes;
+pub use self::presets::{CloudEvents, DebeziumOutbox};
 use crate::json::{self, JsonError, Pointer};
 use crate::source::Delivery;
-use crate::{Envelope, HeaderValue};
+use crate::{BoxError, Envelope, HeaderValue};
 
 const MAX_ID_BYTES: usize = 64 * 1024;
 
@@ -29,6 +35,7 @@ const MAX_ID_BYTES: usize = 64 * 1024;
 #[derive(Clone, Debug)]
 pub struct Id {
     place: Place,
+    id_type: IdType,
     namespace: String,
 }
 
@@ -40,6 +47,9 @@ enum Place {
     MessageId,
     Position,
     ContentHash,
+    CloudEvents,
+    DebeziumOutbox,
+    Spring(String),
     Custom(Arc<Extractor>),
 }
 
@@ -49,13 +59,15 @@ type Extractor = dyn Fn(&Delivery) -> Option<Bytes> + Send + Sync;
 pub(crate) enum IdError {
     #[error(transparent)]
     Body(#[from] JsonError),
+    #[error("the content has no fingerprint: {0}")]
+    Content(BoxError),
     #[error("no id: {0}")]
     Unusable(String),
 }
 
 impl Id {
     fn at(place: Place) -> Self {
-        Self { place, namespace: String::new() }
+        Self { place, id_type: IdType::Text, namespace: String::new() }
     }
 
     /// A string or number in a JSON body, at a JSON Pointer such as `/messageId`.
@@ -89,11 +101,34 @@ impl Id {
         Self::at(Place::ContentHash)
     }
 
+    /// A CloudEvent's `source` and `id` together, in binary or structured mode. Decode it with
+    /// [`CloudEvents`].
+    pub fn cloud_events() -> Self {
+        Self::at(Place::CloudEvents)
+    }
+
+    /// The event id of Debezium's outbox router, bare or quoted. Decode it with [`DebeziumOutbox`].
+    pub fn debezium_outbox() -> Self {
+        Self::at(Place::DebeziumOutbox)
+    }
+
+    /// A header that a Spring application sets, which Spring Kafka may write as JSON and Spring AMQP
+    /// writes bare. Spring sends no id of its own.
+    pub fn spring(header: impl Into<String>) -> Self {
+        Self::at(Place::Spring(header.into()))
+    }
+
     /// Whatever a function finds. It runs on the consumer's own task, so it must not block.
     pub fn from_fn<I: Into<Bytes>>(
         find: impl Fn(&Delivery) -> Option<I> + Send + Sync + 'static,
     ) -> Self {
         Self::at(Place::Custom(Arc::new(move |delivery| find(delivery).map(Into::into))))
+    }
+
+    /// Declares how the id is written, so that all its forms give one key.
+    #[must_use]
+    pub fn of_type(self, id_type: IdType) -> Self {
+        Self { id_type, ..self }
     }
 
     /// Keeps these ids apart from another producer's, where the two could overlap. It is part of
@@ -118,20 +153,9 @@ impl Id {
     }
 
     pub(crate) fn read(&self, delivery: &Delivery) -> Result<Bytes, IdError> {
-        let place = &self.place;
-        let unusable = |problem| IdError::Unusable(format!("{place:?} {problem}"));
-        let mut values = place.values(delivery)?.into_iter();
-        let first = values.next().unwrap_or(Err("is missing"));
-        if values.any(|other| other != first) {
-            return Err(unusable("repeats with different values"));
-        }
-        match first.map_err(unusable)? {
-            id if id.len() > MAX_ID_BYTES => Err(unusable("is over 64 KiB")),
-            id if str::from_utf8(&id).is_ok_and(|id| id.trim().is_empty()) => {
-                Err(unusable("is blank"))
-            }
-            id => Ok(id),
-        }
+        let values = self.place.values(delivery)?.into_iter();
+        let id = only(values.map(|value| self.id_type.normalise(value?)).collect());
+        id.map_err(|problem| IdError::Unusable(format!("{:?} {problem}", self.place)))
     }
 }
 
@@ -147,6 +171,14 @@ impl Place {
                 return Ok(values.into_iter().map(json_scalar).collect());
             }
             Self::Header(name) => return Ok(header_values(envelope, name)),
+            Self::CloudEvents => return Ok(vec![presets::cloud_event_id(envelope)?]),
+            Self::DebeziumOutbox => {
+                return Ok(header_values(envelope, "id")
+                    .into_iter()
+                    .map(|id| id.map(unquote))
+                    .collect());
+            }
+            Self::Spring(name) => return Ok(presets::spring_values(envelope, name)),
             Self::RecordKey => envelope.key.clone(),
             Self::MessageId => envelope.message_id.clone(),
             Self::Position => (origin.partition.zip(origin.offset))
@@ -159,6 +191,25 @@ impl Place {
         };
         Ok(single.into_iter().map(Ok).collect())
     }
+}
+
+/// The one usable value among those found.
+fn only(values: Vec<Found>) -> Found {
+    let mut values = values.into_iter();
+    let first = values.next().unwrap_or(Err("is missing"));
+    if values.any(|other| other != first) {
+        return Err("repeats with different values");
+    }
+    match first? {
+        id if id.len() > MAX_ID_BYTES => Err("is over 64 KiB"),
+        id if str::from_utf8(&id).is_ok_and(|id| id.trim().is_empty()) => Err("is blank"),
+        id => Ok(id),
+    }
+}
+
+/// The text of a JSON string, and anything else as it is.
+fn unquote(written: Bytes) -> Bytes {
+    serde_json::from_slice::<String>(&written).map_or(written, Bytes::from)
 }
 
 fn json_scalar(written: &str) -> Found {
@@ -187,7 +238,9 @@ impl fmt::Debug for Place {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::Json(pointer) => write!(f, "the JSON field {pointer}"),
-            Self::Header(name) => write!(f, "the header {name}"),
+            Self::Header(name) | Self::Spring(name) => write!(f, "the header {name}"),
+            Self::CloudEvents => f.write_str("the CloudEvent's source or id"),
+            Self::DebeziumOutbox => f.write_str("the header id"),
             Self::RecordKey => f.write_str("the record key"),
             Self::MessageId => f.write_str("the broker's message id"),
             Self::Position => f.write_str("the position, which only log brokers have,"),

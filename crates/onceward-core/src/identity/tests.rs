@@ -6,7 +6,7 @@ use super::*;
 use crate::Header;
 use crate::source::{Origin, Receipt, Redelivery};
 
-fn read(id: &Id, envelope: Envelope) -> Result<Bytes, String> {
+pub(super) fn read(id: &Id, envelope: Envelope) -> Result<Bytes, String> {
     let origin = Origin::new("log", "orders").at(3, 41);
     let delivery =
         Delivery::new(envelope, origin, Redelivery::No, Receipt { stream: 0, position: 0 });

@@ -36,7 +36,7 @@ pub(super) fn identify(delivery: Delivery, id: &Id, settings: &Settings) -> Arri
         (Err(IdError::Unusable(error)), None)
     });
     let identity = identity.map(Arc::new).map_err(|error| match error {
-        IdError::Body(_) => Parking::unrun(Reason::Undecodable, error, round),
+        IdError::Body(_) | IdError::Content(_) => Parking::unrun(Reason::Undecodable, error, round),
         IdError::Unusable(_) => Parking::unrun(Reason::NoId, error, round),
     });
     Arrival { delivery, identity, lane }

@@ -3,6 +3,8 @@
 //! A store keeps one [`Record`] for each key. One that can read and write a record atomically
 //! only has to call [`Record::claim`] and [`Record::update`], which are the rules.
 
+#[cfg(feature = "cache")]
+mod cached;
 mod record;
 mod transactional;
 
@@ -13,6 +15,8 @@ use std::time::Duration;
 use async_trait::async_trait;
 use serde::{Deserialize, Serialize};
 
+#[cfg(feature = "cache")]
+pub use self::cached::Cached;
 pub use self::record::{Record, State};
 pub use self::transactional::{Admission, Entry, Fault, TransactionalStore};
 use crate::{Error, Key};

@@ -1,8 +1,12 @@
 //! What differs between databases: their SQL, and what their error codes mean.
 //!
-//! Every statement takes at most one parameter, a JSON array, and gives [`Row`]s. So one prepared
+//! Nearly every statement takes at most one parameter, a JSON array, and gives [`Row`]s. So one prepared
 //! statement serves any batch size, and the code above needs no bounds on sqlx's encodings.
 
+#[macro_use]
+mod driver;
+#[cfg(feature = "mysql")]
+mod mysql;
 #[cfg(feature = "postgres")]
 mod postgres;
 #[cfg(feature = "sqlite")]
@@ -12,7 +16,10 @@ use std::time::Duration;
 
 use sqlx::error::DatabaseError;
 
-/// A database that Onceward has SQL for: `sqlx::Postgres` or `sqlx::Sqlite`.
+use self::driver::Driver;
+pub(crate) use self::driver::{Plan, array, run_steps};
+
+/// A database that Onceward has SQL for: `sqlx::Postgres`, `sqlx::MySql` (also for MariaDB) or `sqlx::Sqlite`.
 pub trait Database: Dialect {}
 
 impl<DB: Dialect> Database for DB {}
@@ -24,11 +31,25 @@ pub trait Dialect: Driver {
     const SQL: Statements;
     /// Whether the whole database has one write lock.
     const HAS_ONE_WRITER: bool;
+    /// Whether a prepared statement keeps its plan as its tables grow.
+    const CACHES_PLANS: bool = false;
 
     /// Opens a handler's transaction, which gives up on a lock after `lock_timeout`.
     fn begin(lock_timeout: Duration, longest_step: Duration) -> String;
 
     fn trouble(error: &dyn DatabaseError) -> Option<Trouble>;
+
+    /// Whether the error is a violation of the unique constraint with this name.
+    fn violates(error: &dyn DatabaseError, constraint: &str) -> bool;
+
+    /// Calls `wake` whenever an outbox row commits, if the database can tell.
+    fn listen(
+        pool: &sqlx::Pool<Self>,
+        wake: impl Fn() + Send,
+    ) -> impl Future<Output = sqlx::Result<()>> + Send {
+        drop((pool.clone(), wake));
+        std::future::pending()
+    }
 
     /// Where the database is, without its password.
     fn address(options: &<Self::Connection as sqlx::Connection>::Options) -> String;
@@ -41,6 +62,13 @@ pub enum Trouble {
     Unavailable,
 }
 
+/// A statement that gives rows, after one that takes the same parameter where there is no `RETURNING`.
+pub(crate) type Steps = (Option<&'static str>, &'static str);
+
+/// Position, lane, destination, headers, message id, key and body.
+pub(crate) type OutboxRow =
+    (i64, String, String, String, Vec<u8>, Option<Vec<u8>>, Option<Vec<u8>>);
+
 pub struct Statements {
     /// In order. Each records itself in `onceward_migrations`.
     pub migrations: &'static [&'static str],
@@ -52,10 +80,12 @@ pub struct Statements {
     pub begin_migration: &'static str,
     /// Opens a transaction of our own.
     pub begin: &'static str,
+    /// Undoes what a handler's transaction has set for the whole session.
+    pub restore: Option<&'static str>,
 
     /// Takes `[key, fingerprint, retention]`s, in key order. Gives the keys that it inserted, with
     /// 1 if there is a claim record.
-    pub insert_inbox: &'static str,
+    pub insert_inbox: Steps,
     /// Takes keys. Gives those that have not expired, with their fingerprints.
     pub read_inbox: &'static str,
     /// Takes keys, and deletes those that have expired.
@@ -67,77 +97,35 @@ pub struct Statements {
     pub verify_each: bool,
 
     /// Takes sorted keys, and locks a row for each. Gives its record, if any, and the time.
-    pub lock_claims: &'static str,
+    pub lock_claims: Steps,
     /// Takes `[key, record, expiry]`s.
     pub write_claims: &'static str,
     pub delete_claims: &'static str,
 
-    /// Each deletes at most as many expired rows as the array's one number says.
-    pub sweep: &'static [&'static str],
+    /// Each locks and gives at most 500 expired keys, passing over rows that are locked already.
+    pub expired_inbox: &'static str,
+    pub expired_claims: &'static str,
+
+    /// Takes the columns of an [`OutboxRow`] but its position, after the outbox's name.
+    pub enqueue: &'static str,
+    /// Takes an outbox's name, and the lanes and destinations to pass over. Gives the oldest 1,000 rows.
+    pub read_outbox: &'static str,
+    /// Takes positions.
+    pub delete_outbox: &'static str,
+    /// Takes the array of an outbox's name. Gives its number of rows.
+    pub count_outbox: &'static str,
+
+    /// What statements about the user's own tables are written with.
+    pub quote: char,
+    pub placeholder: &'static str,
+    pub text_type: &'static str,
 }
 
-/// How long a statement's plan lives.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Plan {
-    Kept,
-    /// For lookups, where a plan made while the table was small would scan it once it is large.
-    Fresh,
-}
-
-pub trait Driver: sqlx::Database {
-    fn script(
-        conn: &mut Self::Connection,
-        sql: &'static str,
-    ) -> impl Future<Output = sqlx::Result<()>> + Send;
-
-    fn rows(
-        conn: &mut Self::Connection,
-        sql: &'static str,
-        json: Option<String>,
-        plan: Plan,
-    ) -> impl Future<Output = sqlx::Result<Vec<Row>>> + Send;
-
-    /// Returns how many rows changed.
-    fn change(
-        conn: &mut Self::Connection,
-        sql: &'static str,
-        json: String,
-    ) -> impl Future<Output = sqlx::Result<u64>> + Send;
-}
-
-/// sqlx implements its traits for each driver's own types, so the same text is compiled for each.
-macro_rules! driver {
-    ($database:ty) => {
-        impl super::Driver for $database {
-            async fn script(conn: &mut Self::Connection, sql: &'static str) -> sqlx::Result<()> {
-                sqlx::Executor::execute(conn, sql).await.map(drop)
-            }
-
-            async fn rows(
-                conn: &mut Self::Connection,
-                sql: &'static str,
-                json: Option<String>,
-                plan: super::Plan,
-            ) -> sqlx::Result<Vec<super::Row>> {
-                let query = sqlx::query_as(sql).persistent(plan == super::Plan::Kept);
-                json.into_iter().fold(query, |query, json| query.bind(json)).fetch_all(conn).await
-            }
-
-            async fn change(
-                conn: &mut Self::Connection,
-                sql: &'static str,
-                json: String,
-            ) -> sqlx::Result<u64> {
-                let query = sqlx::query(sql).persistent(false).bind(json);
-                Ok(query.execute(conn).await?.rows_affected())
-            }
-        }
-    };
-}
-use driver;
-
-/// A statement's parameter.
-pub(crate) fn array<T: serde::Serialize>(items: impl IntoIterator<Item = T>) -> String {
-    let items: Vec<_> = items.into_iter().collect();
-    serde_json::to_string(&items).expect("strings, numbers and tuples of them always serialize")
+#[cfg(any(feature = "mysql", feature = "postgres"))]
+fn address(scheme: &str, user: &str, host: &str, port: u16, database: Option<&str>) -> String {
+    match database.unwrap_or_default() {
+        // A password with an unescaped `/` ends up here.
+        name if name.contains('@') => "a malformed URL".to_owned(),
+        name => format!("{scheme}://{user}@{host}:{port}/{name}"),
+    }
 }

@@ -1,17 +1,18 @@
 use std::time::Duration;
 
-use sqlx::Postgres;
 use sqlx::error::DatabaseError;
-use sqlx::postgres::PgConnectOptions;
+use sqlx::postgres::{PgConnectOptions, PgListener, PgPoolOptions};
+use sqlx::{PgPool, Postgres};
 
-use super::{Dialect, Statements, Trouble};
+use super::{Dialect, Statements, Trouble, address};
 
-super::driver!(Postgres);
+driver!(Postgres);
 
 impl Dialect for Postgres {
     const HAS_ONE_WRITER: bool = false;
+    const CACHES_PLANS: bool = true;
     const SQL: Statements = Statements {
-        migrations: &[include_str!("../../migrations/postgres/0001_inbox.sql")],
+        migrations: &[include_str!("../../migrations/postgres/0001_inbox.sql"), include_str!("../../migrations/postgres/0002_outbox.sql")],
         find_history: "SELECT '', NULL::text, 0::bigint FROM pg_catalog.pg_class
             WHERE relname = 'onceward_migrations' AND pg_catalog.pg_table_is_visible(oid)",
         read_version: "SELECT '', NULL::text, coalesce(max(version), 0)::bigint FROM onceward_migrations",
@@ -20,12 +21,14 @@ impl Dialect for Postgres {
             SELECT pg_advisory_xact_lock(x'6f6e636577617264'::bigint)",
         begin: "BEGIN ISOLATION LEVEL READ COMMITTED; SET LOCAL idle_in_transaction_session_timeout = '5s'",
 
-        insert_inbox: "INSERT INTO onceward_inbox AS inbox (dedup_key, fingerprint, expires_at)
+        restore: None,
+
+insert_inbox: (None, "INSERT INTO onceward_inbox AS inbox (dedup_key, fingerprint, expires_at)
             SELECT entry->>0, entry->>1, now() + (entry->>2)::bigint * interval '1 millisecond'
             FROM jsonb_array_elements($1::jsonb) AS entry
             ON CONFLICT (dedup_key) DO NOTHING
             RETURNING dedup_key, NULL::text,
-                (SELECT count(*) FROM onceward_claims WHERE dedup_key = inbox.dedup_key)",
+                (SELECT count(*) FROM onceward_claims WHERE dedup_key = inbox.dedup_key)"),
         read_inbox: "SELECT dedup_key, fingerprint, 0::bigint FROM onceward_inbox
             WHERE dedup_key = ANY(ARRAY(SELECT jsonb_array_elements_text($1::jsonb))) AND expires_at > now()",
         expire_inbox: "DELETE FROM onceward_inbox
@@ -37,10 +40,10 @@ impl Dialect for Postgres {
         verify: "SELECT 1 / (current_setting('onceward.open') = 'on')::integer",
         verify_each: false,
 
-        lock_claims: "INSERT INTO onceward_claims (dedup_key, expires_at)
+        lock_claims: (None, "INSERT INTO onceward_claims (dedup_key, expires_at)
             SELECT jsonb_array_elements_text($1::jsonb), now()
             ON CONFLICT (dedup_key) DO UPDATE SET record = onceward_claims.record
-            RETURNING dedup_key, record, (extract(epoch FROM clock_timestamp()) * 1000)::bigint",
+            RETURNING dedup_key, record, (extract(epoch FROM clock_timestamp()) * 1000)::bigint"),
         write_claims: "INSERT INTO onceward_claims (dedup_key, record, expires_at)
             SELECT entry->>0, entry->>1, to_timestamp((entry->>2)::bigint / 1000.0)
             FROM jsonb_array_elements($1::jsonb) AS entry
@@ -48,15 +51,44 @@ impl Dialect for Postgres {
         delete_claims: "DELETE FROM onceward_claims
             WHERE dedup_key = ANY(ARRAY(SELECT jsonb_array_elements_text($1::jsonb)))",
 
-        sweep: &[
-            "DELETE FROM onceward_inbox WHERE dedup_key = ANY(ARRAY(
-                SELECT dedup_key FROM onceward_inbox WHERE expires_at <= now()
-                ORDER BY expires_at LIMIT ($1::jsonb->>0)::integer FOR UPDATE SKIP LOCKED))",
-            "DELETE FROM onceward_claims WHERE dedup_key = ANY(ARRAY(
-                SELECT dedup_key FROM onceward_claims WHERE expires_at <= now()
-                ORDER BY expires_at LIMIT ($1::jsonb->>0)::integer FOR UPDATE SKIP LOCKED))",
-        ],
+        expired_inbox: "SELECT dedup_key, NULL::text, 0::bigint FROM onceward_inbox WHERE expires_at <= now()
+            ORDER BY expires_at LIMIT 500 FOR UPDATE SKIP LOCKED",
+        expired_claims: "SELECT dedup_key, NULL::text, 0::bigint FROM onceward_claims WHERE expires_at <= now()
+            ORDER BY expires_at LIMIT 500 FOR UPDATE SKIP LOCKED",
+
+        enqueue: "WITH queued AS (
+            INSERT INTO onceward_outbox (outbox, lane, destination, headers, message_id, message_key, body)
+            VALUES ($1, $2, $3, $4, $5, $6, $7))
+            SELECT pg_notify('onceward_outbox', '')",
+        read_outbox: "SELECT position, lane, destination, headers, message_id, message_key, body FROM onceward_outbox
+            WHERE outbox = $1 AND lane NOT IN (SELECT jsonb_array_elements_text($2::jsonb))
+                AND destination NOT IN (SELECT jsonb_array_elements_text($3::jsonb))
+            ORDER BY position LIMIT 1000",
+        delete_outbox: "DELETE FROM onceward_outbox
+            WHERE position = ANY(ARRAY(SELECT jsonb_array_elements_text($1::jsonb)::bigint))",
+        count_outbox: "SELECT '', NULL::text, count(*) FROM onceward_outbox WHERE outbox = $1::jsonb->>0",
+
+        quote: '"',
+        placeholder: "$1",
+        text_type: "text",
     };
+
+    fn violates(error: &dyn DatabaseError, constraint: &str) -> bool {
+        error.is_unique_violation() && error.constraint() == Some(constraint)
+    }
+
+    async fn listen(pool: &PgPool, wake: impl Fn() + Send) -> sqlx::Result<()> {
+        // A connection of its own, or a pool of one could do nothing else.
+        let own = PgPoolOptions::new()
+            .max_connections(1)
+            .connect_lazy_with((*pool.connect_options()).clone());
+        let mut listener = PgListener::connect_with(&own).await?;
+        listener.listen("onceward_outbox").await?;
+        loop {
+            wake();
+            listener.try_recv().await?;
+        }
+    }
 
     fn begin(lock_timeout: Duration, longest_step: Duration) -> String {
         // Zero would mean no limit.
@@ -83,12 +115,12 @@ impl Dialect for Postgres {
     }
 
     fn address(options: &PgConnectOptions) -> String {
-        let (user, host, port) = (options.get_username(), options.get_host(), options.get_port());
-        // A password with an unescaped `/` ends up in the database's name.
-        let database = options.get_database().unwrap_or_default();
-        if database.contains('@') {
-            return "a malformed URL".to_owned();
-        }
-        format!("postgres://{user}@{host}:{port}/{database}")
+        address(
+            "postgres",
+            options.get_username(),
+            options.get_host(),
+            options.get_port(),
+            options.get_database(),
+        )
     }
 }

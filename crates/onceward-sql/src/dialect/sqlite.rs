@@ -6,7 +6,7 @@ use sqlx::sqlite::SqliteConnectOptions;
 
 use super::{Dialect, Statements, Trouble};
 
-super::driver!(Sqlite);
+driver!(Sqlite);
 
 /// Puts the time, in milliseconds since 1970, between two pieces of SQL.
 macro_rules! with_now {
@@ -18,21 +18,23 @@ macro_rules! with_now {
 impl Dialect for Sqlite {
     const HAS_ONE_WRITER: bool = true;
     const SQL: Statements = Statements {
-        migrations: &[include_str!("../../migrations/sqlite/0001_inbox.sql")],
+        migrations: &[include_str!("../../migrations/sqlite/0001_inbox.sql"), include_str!("../../migrations/sqlite/0002_outbox.sql")],
         find_history: "SELECT '', NULL, 0 FROM sqlite_master WHERE name = 'onceward_migrations'",
         read_version: "SELECT '', NULL, coalesce(max(version), 0) FROM onceward_migrations",
         begin_migration: "BEGIN IMMEDIATE",
         begin: "BEGIN IMMEDIATE",
 
-        // `WHERE true` keeps the parser from reading `ON CONFLICT` as a join.
-        insert_inbox: with_now!(
+        restore: None,
+
+// `WHERE true` keeps the parser from reading `ON CONFLICT` as a join.
+        insert_inbox: (None, with_now!(
             "INSERT INTO onceward_inbox (dedup_key, fingerprint, expires_at)
             SELECT value->>0, value->>1, (value->>2) +",
             "FROM json_each(?) WHERE true
             ON CONFLICT (dedup_key) DO NOTHING
             RETURNING dedup_key, NULL,
                 (SELECT count(*) FROM onceward_claims AS claim WHERE claim.dedup_key = onceward_inbox.dedup_key)"
-        ),
+        )),
         read_inbox: with_now!(
             "SELECT dedup_key, fingerprint, 0 FROM onceward_inbox WHERE +expires_at >",
             "AND dedup_key IN (SELECT value FROM json_each(?))"
@@ -46,27 +48,37 @@ impl Dialect for Sqlite {
         verify: "RELEASE onceward; SAVEPOINT onceward",
         verify_each: true,
 
-        lock_claims: with_now!(
+        lock_claims: (None, with_now!(
             "SELECT value, record,",
             "FROM json_each(?) LEFT JOIN onceward_claims ON dedup_key = value"
-        ),
+        )),
         write_claims: "INSERT OR REPLACE INTO onceward_claims (dedup_key, record, expires_at)
             SELECT value->>0, value->>1, value->>2 FROM json_each(?)",
         delete_claims: "DELETE FROM onceward_claims WHERE dedup_key IN (SELECT value FROM json_each(?))",
 
-        sweep: &[
-            with_now!(
-                "DELETE FROM onceward_inbox WHERE dedup_key IN (
-                SELECT dedup_key FROM onceward_inbox WHERE expires_at <=",
-                "LIMIT ?->>0)"
-            ),
-            with_now!(
-                "DELETE FROM onceward_claims WHERE dedup_key IN (
-                SELECT dedup_key FROM onceward_claims WHERE expires_at <=",
-                "LIMIT ?->>0)"
-            ),
-        ],
+        expired_inbox: with_now!("SELECT dedup_key, NULL, 0 FROM onceward_inbox WHERE expires_at <=", "LIMIT 500"),
+        expired_claims: with_now!("SELECT dedup_key, NULL, 0 FROM onceward_claims WHERE expires_at <=", "LIMIT 500"),
+
+        enqueue: "INSERT INTO onceward_outbox (outbox, lane, destination, headers, message_id, message_key, body)
+            VALUES (?, ?, ?, ?, ?, ?, ?)",
+        read_outbox: "SELECT position, lane, destination, headers, message_id, message_key, body FROM onceward_outbox
+            WHERE outbox = ? AND lane NOT IN (SELECT value FROM json_each(?))
+                AND destination NOT IN (SELECT value FROM json_each(?))
+            ORDER BY position LIMIT 1000",
+        delete_outbox: "DELETE FROM onceward_outbox WHERE position IN (SELECT value FROM json_each(?))",
+        count_outbox: "SELECT '', NULL, count(*) FROM onceward_outbox WHERE outbox = ?->>0",
+
+        // In double quotes, a misspelt column would be read as a string.
+        quote: '`',
+        placeholder: "?",
+        text_type: "TEXT",
     };
+
+    /// SQLite names a constraint only in its message, and by its columns.
+    fn violates(error: &dyn DatabaseError, constraint: &str) -> bool {
+        error.is_unique_violation()
+            && error.message().split_once(": ").is_some_and(|(_, name)| name == constraint)
+    }
 
     /// A deferred transaction that reads and then writes can fail at once, whatever the busy time-out.
     fn begin(_lock_timeout: Duration, _longest_step: Duration) -> String {

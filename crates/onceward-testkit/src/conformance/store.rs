@@ -191,7 +191,10 @@ impl<S: DedupStore> Suite<S> {
 
                 let (mut updates, mut expected) = (Vec::new(), Vec::new());
                 for _ in 0..random.usize(1..6) {
-                    let (place, claim) = self.random_claim(&mut random, episode);
+                    let (place, mut claim) = self.random_claim(&mut random, episode);
+                    // An owner updates with the content that it claimed.
+                    claim.fingerprint =
+                        records[place].fingerprint.as_deref().map(Into::into).or(claim.fingerprint);
                     let update = claim.update(random_change(&mut random));
                     let is_done = records[place].state == onceward_core::store::State::Done;
                     if self.capabilities.full_records || !is_done {

@@ -1,22 +1,44 @@
 //! Attempts, leases and parked messages: core's records, read and written under a row lock.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::sync::{Arc, PoisonError};
 use std::time::Duration;
 
 use async_trait::async_trait;
 use onceward_core::store::{Claim, Claimed, DedupStore, Record, Update};
-use onceward_core::{Error, Key};
-use sqlx::{ConnectOptions, Connection};
+use onceward_core::{BoxError, Error, Key};
+use sqlx::{ConnectOptions, Connection, Pool};
+use tokio::sync::Mutex;
 use tokio::time::timeout;
 
-use crate::dialect::{Plan, array};
-use crate::{Database, Inbox};
+use crate::dialect::{Plan, array, run_steps};
+use crate::{Database, Tx};
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
-const SWEEP_BATCH: u64 = 500;
+const SWEEP_BATCH: usize = 500;
+
+/// Where a database has one write lock, everything in the process queues for it fairly here.
+static WRITERS: std::sync::Mutex<BTreeMap<String, Arc<Mutex<()>>>> =
+    std::sync::Mutex::new(BTreeMap::new());
+
+/// A dedup store for the leased guarantee, on a SQL database, for services that have no Redis.
+///
+/// It is as durable as the database, and costs a transaction for each batch of claims or marks. The
+/// handler's own writes are no part of those; for that, use an [`Inbox`](crate::Inbox).
+#[derive(Debug)]
+pub struct SqlStore<DB: Database> {
+    pub(crate) pool: Pool<DB>,
+    writer: Option<Arc<Mutex<()>>>,
+}
+
+impl<DB: Database> Clone for SqlStore<DB> {
+    fn clone(&self) -> Self {
+        Self { pool: self.pool.clone(), writer: self.writer.clone() }
+    }
+}
 
 #[async_trait]
-impl<DB: Database> DedupStore for Inbox<DB> {
+impl<DB: Database> DedupStore for SqlStore<DB> {
     async fn open(&self) -> Result<(), Error> {
         // The pool would retry a refused connection, and then report only that it timed out.
         let options = self.pool.connect_options();
@@ -45,7 +67,31 @@ impl<DB: Database> DedupStore for Inbox<DB> {
     }
 }
 
-impl<DB: Database> Inbox<DB> {
+impl<DB: Database> SqlStore<DB> {
+    /// A store on this pool. It creates its tables at start-up if they are missing.
+    pub fn new(pool: Pool<DB>) -> Self {
+        let writer = DB::HAS_ONE_WRITER.then(|| {
+            let mut writers = WRITERS.lock().unwrap_or_else(PoisonError::into_inner);
+            writers.entry(DB::address(&pool.connect_options())).or_default().clone()
+        });
+        Self { pool, writer }
+    }
+
+    pub(crate) async fn transaction(&self, begin: String) -> sqlx::Result<Tx<DB>> {
+        let writer = match &self.writer {
+            Some(writer) => Some(writer.clone().lock_owned().await),
+            None => None,
+        };
+        Tx::begin(self.pool.acquire().await?, writer, begin).await
+    }
+
+    pub(crate) fn error(&self, what: &str, cause: impl Into<BoxError>) -> Error {
+        Error::backend(
+            format!("the store at {} {what}", DB::address(&self.pool.connect_options())),
+            cause,
+        )
+    }
+
     async fn with_records<Q: Sync, A: Send>(
         &self,
         questions: &[Q],
@@ -54,7 +100,7 @@ impl<DB: Database> Inbox<DB> {
     ) -> sqlx::Result<Vec<A>> {
         let keys: BTreeSet<_> = questions.iter().map(|question| key(question).as_str()).collect();
         let mut tx = self.transaction(DB::SQL.begin.to_owned()).await?;
-        let rows = DB::rows(tx.conn(), DB::SQL.lock_claims, Some(array(keys)), Plan::Kept).await?;
+        let rows = run_steps::<DB>(tx.conn(), DB::SQL.lock_claims, array(keys)).await?;
         let now = rows.iter().map(|(_, _, now)| now.unsigned_abs()).max().unwrap_or_default();
 
         let mut records = BTreeMap::<&str, Record>::new();
@@ -74,7 +120,7 @@ impl<DB: Database> Inbox<DB> {
                 record.expires_at,
             ));
         }
-        DB::change(tx.conn(), DB::SQL.write_claims, array(written)).await?;
+        DB::change(tx.conn(), DB::SQL.write_claims, Some(array(written))).await?;
         tx.commit().await?;
         Ok(answers)
     }
@@ -82,9 +128,16 @@ impl<DB: Database> Inbox<DB> {
     async fn delete_expired(&self) -> sqlx::Result<bool> {
         let mut tx = self.transaction(DB::SQL.begin.to_owned()).await?;
         let mut has_more = false;
-        for statement in DB::SQL.sweep {
-            has_more |=
-                DB::change(tx.conn(), statement, array([SWEEP_BATCH])).await? == SWEEP_BATCH;
+        let sql = DB::SQL;
+        for (find, delete) in
+            [(sql.expired_inbox, sql.delete_inbox), (sql.expired_claims, sql.delete_claims)]
+        {
+            let expired = DB::rows(tx.conn(), find, None, Plan::Fresh).await?;
+            has_more |= expired.len() == SWEEP_BATCH;
+            if !expired.is_empty() {
+                DB::change(tx.conn(), delete, Some(array(expired.iter().map(|(key, ..)| key))))
+                    .await?;
+            }
         }
         tx.commit().await?;
         Ok(has_more)
@@ -94,8 +147,9 @@ impl<DB: Database> Inbox<DB> {
     async fn check_rights(&self) -> sqlx::Result<()> {
         let mut tx = self.transaction(DB::SQL.begin.to_owned()).await?;
         let sql = DB::SQL;
-        for statement in [sql.insert_inbox, sql.delete_inbox, sql.write_claims, sql.delete_claims] {
-            DB::change(tx.conn(), statement, "[]".to_owned()).await?;
+        run_steps::<DB>(tx.conn(), sql.insert_inbox, "[]".to_owned()).await?;
+        for statement in [sql.delete_inbox, sql.write_claims, sql.delete_claims] {
+            DB::change(tx.conn(), statement, Some("[]".to_owned())).await?;
         }
         tx.rollback().await
     }

@@ -1,0 +1,147 @@
+use std::time::Duration;
+
+use onceward_core::store::Owner;
+use sqlx::MySql;
+use sqlx::error::DatabaseError;
+use sqlx::mysql::{MySqlConnectOptions, MySqlDatabaseError};
+
+use super::{Dialect, Statements, Trouble, address};
+
+driver!(MySql);
+
+/// Joins SQL with `NOW`, in milliseconds since 1970, and `KEYS`, the parameter as a table `wanted(k)`.
+macro_rules! sql {
+    (@ NOW) => { " (TIMESTAMPDIFF(MICROSECOND, '1970-01-01', UTC_TIMESTAMP(3)) DIV 1000) " };
+    (@ KEYS) => { " JSON_TABLE(?, '$[*]' COLUMNS (k VARBINARY(1400) PATH '$')) AS wanted " };
+    (@ $text:literal) => { $text };
+    ($($part:tt)*) => { concat!($(sql!(@ $part)),*) };
+}
+
+// Every join is forced onto the primary key: a scan, which suits a small table, locks all of it.
+impl Dialect for MySql {
+    const HAS_ONE_WRITER: bool = false;
+    const SQL: Statements = Statements {
+        migrations: &[
+            include_str!("../../migrations/mysql/0001_inbox.sql"),
+            include_str!("../../migrations/mysql/0002_outbox.sql"),
+        ],
+        find_history: "SELECT '', NULL, 0 FROM information_schema.tables
+            WHERE table_schema = DATABASE() AND table_name = 'onceward_migrations'",
+        read_version: "SELECT '', NULL, coalesce(max(version), 0) FROM onceward_migrations",
+        begin_migration: "BEGIN",
+        begin: "SET TRANSACTION ISOLATION LEVEL READ COMMITTED; BEGIN",
+        restore: Some("SET innodb_lock_wait_timeout = @onceward_lock, wait_timeout = @onceward_idle"),
+
+        insert_inbox: (
+            Some(sql!(
+                "INSERT INTO onceward_inbox (dedup_key, fingerprint, writer, expires_at)
+                SELECT k, digest, @onceward_writer, retention +" NOW
+                "FROM JSON_TABLE(?, '$[*]' COLUMNS (k VARBINARY(1400) PATH '$[0]',
+                    digest VARCHAR(64) PATH '$[1]', retention BIGINT PATH '$[2]')) AS entry
+                ON DUPLICATE KEY UPDATE writer = onceward_inbox.writer"
+            )),
+            "SELECT CAST(k AS CHAR), NULL, CAST(claim.dedup_key IS NOT NULL AS SIGNED)
+            FROM JSON_TABLE(?, '$[*]' COLUMNS (k VARBINARY(1400) PATH '$[0]')) AS entry
+            STRAIGHT_JOIN onceward_inbox AS inbox FORCE INDEX (PRIMARY) ON inbox.dedup_key = k
+            LEFT JOIN onceward_claims AS claim FORCE INDEX (PRIMARY) ON claim.dedup_key = k
+            WHERE writer = @onceward_writer",
+        ),
+        read_inbox: sql!(
+            "SELECT CAST(k AS CHAR), fingerprint, 0 FROM" KEYS
+            "STRAIGHT_JOIN onceward_inbox FORCE INDEX (PRIMARY) ON dedup_key = k
+            WHERE expires_at >" NOW
+        ),
+        expire_inbox: sql!(
+            "DELETE inbox FROM" KEYS
+            "STRAIGHT_JOIN onceward_inbox AS inbox FORCE INDEX (PRIMARY) ON dedup_key = k WHERE expires_at <=" NOW
+        ),
+        delete_inbox: sql!(
+            "DELETE inbox FROM" KEYS "STRAIGHT_JOIN onceward_inbox AS inbox FORCE INDEX (PRIMARY) ON dedup_key = k"
+        ),
+        // A deadlock or a schema change ends the transaction, and later statements would commit one by one.
+        verify: "RELEASE SAVEPOINT onceward; SAVEPOINT onceward",
+        verify_each: true,
+
+        lock_claims: (
+            Some(sql!(
+                "INSERT INTO onceward_claims (dedup_key, expires_at) SELECT k," NOW "FROM" KEYS
+                "ON DUPLICATE KEY UPDATE expires_at = onceward_claims.expires_at"
+            )),
+            sql!(
+                "SELECT CAST(k AS CHAR), record," NOW "FROM" KEYS
+                "STRAIGHT_JOIN onceward_claims FORCE INDEX (PRIMARY) ON dedup_key = k"
+            ),
+        ),
+        write_claims: "INSERT INTO onceward_claims (dedup_key, record, expires_at)
+            SELECT k, written, expiry FROM JSON_TABLE(?, '$[*]' COLUMNS (k VARBINARY(1400) PATH '$[0]',
+                written TEXT CHARACTER SET utf8mb4 PATH '$[1]', expiry BIGINT PATH '$[2]')) AS entry
+            ON DUPLICATE KEY UPDATE record = written, expires_at = expiry",
+        delete_claims: sql!(
+            "DELETE claim FROM" KEYS "STRAIGHT_JOIN onceward_claims AS claim FORCE INDEX (PRIMARY) ON dedup_key = k"
+        ),
+
+        expired_inbox: sql!(
+            "SELECT CAST(dedup_key AS CHAR), NULL, 0 FROM onceward_inbox WHERE expires_at <=" NOW
+            "ORDER BY expires_at LIMIT 500 FOR UPDATE SKIP LOCKED"
+        ),
+        expired_claims: sql!(
+            "SELECT CAST(dedup_key AS CHAR), NULL, 0 FROM onceward_claims WHERE expires_at <=" NOW
+            "ORDER BY expires_at LIMIT 500 FOR UPDATE SKIP LOCKED"
+        ),
+
+        enqueue: "INSERT INTO onceward_outbox (outbox, lane, destination, headers, message_id, message_key, body)
+            VALUES (?, ?, ?, ?, ?, ?, ?)",
+        read_outbox: sql!(
+            "SELECT position, CAST(lane AS CHAR), CAST(destination AS CHAR), headers, message_id, message_key, body
+            FROM onceward_outbox FORCE INDEX (onceward_outbox_order) WHERE outbox = ?
+                AND NOT JSON_CONTAINS(?, JSON_QUOTE(CAST(lane AS CHAR)))
+                AND NOT JSON_CONTAINS(?, JSON_QUOTE(CAST(destination AS CHAR)))
+            ORDER BY position LIMIT 1000"
+        ),
+        delete_outbox: "DELETE sent FROM JSON_TABLE(?, '$[*]' COLUMNS (k BIGINT PATH '$')) AS wanted
+            STRAIGHT_JOIN onceward_outbox AS sent FORCE INDEX (PRIMARY) ON position = k",
+        count_outbox: sql!("SELECT '', NULL, count(*) FROM" KEYS "STRAIGHT_JOIN onceward_outbox ON outbox = k"),
+
+        quote: '`',
+        placeholder: "?",
+        text_type: "CHAR",
+    };
+
+    /// InnoDB counts in whole seconds, but finds a deadlock at once.
+    fn begin(lock_timeout: Duration, longest_step: Duration) -> String {
+        let (lock, idle) = (lock_timeout.as_secs().max(1), longest_step.as_secs().min(2_000_000));
+        format!(
+            "SET @onceward_lock = @@innodb_lock_wait_timeout, @onceward_idle = @@wait_timeout, \
+             @onceward_writer = {}, @@innodb_lock_wait_timeout = {lock}, @@wait_timeout = {idle}; \
+             BEGIN; SAVEPOINT onceward",
+            Owner::random().0
+        )
+    }
+
+    fn trouble(error: &dyn DatabaseError) -> Option<Trouble> {
+        match error.try_downcast_ref::<MySqlDatabaseError>()?.number() {
+            // A row changed since the snapshot, lock time-out, deadlock.
+            1020 | 1205 | 1213 => Some(Trouble::Contended),
+            // Disk or table full, shutting down, read-only, killed, idle too long.
+            1021 | 1114 | 1053 | 1290 | 1792 | 1836 | 1927 | 4031 => Some(Trouble::Unavailable),
+            _ => None,
+        }
+    }
+
+    /// Only the message names the key: as `table.name` on MySQL, and as `name` on MariaDB.
+    fn violates(error: &dyn DatabaseError, constraint: &str) -> bool {
+        let key = error.message().rsplit('\'').nth(1).unwrap_or_default();
+        error.is_unique_violation()
+            && (key == constraint || key.rsplit('.').next() == Some(constraint))
+    }
+
+    fn address(options: &MySqlConnectOptions) -> String {
+        address(
+            "mysql",
+            options.get_username(),
+            options.get_host(),
+            options.get_port(),
+            options.get_database(),
+        )
+    }
+}

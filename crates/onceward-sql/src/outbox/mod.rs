@@ -1,0 +1,106 @@
+//! Messages that commit with a transaction's writes, and are published afterwards.
+
+mod relay;
+mod row;
+
+use std::sync::Arc;
+
+use onceward_core::store::DedupStore;
+use onceward_core::{Bytes, Error, MessageIds, Outgoing, Publisher};
+use sqlx::{Connection, Pool};
+use tokio::sync::Notify;
+
+use self::relay::Relay;
+use crate::dialect::{Plan, array};
+use crate::{Database, SqlStore};
+
+const MAX_NAME_BYTES: usize = 100;
+const MAX_DESTINATION_BYTES: usize = 255;
+
+/// Sends messages if and only if a transaction commits.
+///
+/// A relay publishes each at least once, always under the id that it got when it was enqueued, so that
+/// its consumers can drop the repeats. Messages with one key and destination first arrive in the order
+/// of their inserts. Clones share their relay's wake-up.
+#[derive(Debug)]
+pub struct Outbox<DB: Database> {
+    store: SqlStore<DB>,
+    name: String,
+    ids: MessageIds,
+    enqueued: Arc<Notify>,
+}
+
+impl<DB: Database> Clone for Outbox<DB> {
+    fn clone(&self) -> Self {
+        Self {
+            store: self.store.clone(),
+            name: self.name.clone(),
+            ids: self.ids.clone(),
+            enqueued: self.enqueued.clone(),
+        }
+    }
+}
+
+impl<DB: Database> Outbox<DB> {
+    /// Opens the outbox with this name, and creates its table if it is missing. All its messages go to
+    /// one broker, so use a name for each.
+    pub async fn open(pool: Pool<DB>, name: impl Into<String>) -> Result<Self, Error> {
+        let (store, name) = (SqlStore::new(pool), name.into());
+        if !is_name(&name, MAX_NAME_BYTES) {
+            return Err(Error::config(format!(
+                "an outbox's name must be 1 to {MAX_NAME_BYTES} bytes of printable text"
+            )));
+        }
+        store.open().await?;
+        Ok(Self { store, name, ids: MessageIds::default(), enqueued: Arc::default() })
+    }
+
+    /// Sets the ids for messages that have none.
+    #[must_use]
+    pub fn ids(self, ids: MessageIds) -> Self {
+        Self { ids, ..self }
+    }
+
+    /// Adds a message to the transaction that is open on `conn`, and returns its id. Pass a handler's
+    /// `tx.conn()`, or any sqlx transaction.
+    pub async fn enqueue(
+        &self,
+        conn: &mut DB::Connection,
+        mut message: Outgoing,
+    ) -> sqlx::Result<Bytes> {
+        let refusal = if !conn.is_in_transaction() {
+            "an outbox message must be enqueued inside a transaction; begin one first"
+        } else if !is_name(&message.destination, MAX_DESTINATION_BYTES) {
+            "an outbox message's destination must be 1 to 255 bytes of printable text"
+        } else {
+            let id = self.ids.stamp(&mut message.envelope);
+            DB::enqueue(conn, self.name.clone(), row::write(message)).await?;
+            self.enqueued.notify_one();
+            return Ok(id);
+        };
+        Err(sqlx::Error::InvalidArgument(refusal.to_owned()))
+    }
+
+    /// How many messages are waiting for a broker's confirm.
+    pub async fn backlog(&self) -> Result<u64, Error> {
+        let count = async {
+            let mut conn = self.store.pool.acquire().await?;
+            DB::rows(&mut conn, DB::SQL.count_outbox, Some(array([&self.name])), Plan::Fresh).await
+        };
+        let rows =
+            count.await.map_err(|error| self.store.error("cannot count its outbox", error))?;
+        Ok(rows.iter().map(|(_, _, count)| count.unsigned_abs()).sum())
+    }
+
+    /// Publishes until `shutdown` resolves, and deletes each row once its broker has confirmed it.
+    ///
+    /// Outages are waited out, and a message that is refused is tried for ever, holding up only its own
+    /// key. Run a relay in every process: one works, and another takes over within 6 s of its death.
+    pub async fn relay(&self, publisher: impl Publisher, shutdown: impl Future<Output = ()>) {
+        Relay::new(self, &publisher).run_until(shutdown).await;
+    }
+}
+
+fn is_name(text: &str, longest: usize) -> bool {
+    (1..=longest).contains(&text.len()) && !text.contains(char::is_control)
+}

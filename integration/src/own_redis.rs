@@ -1,0 +1,68 @@
+//! Redis servers that belong to one test.
+
+use std::process::{Child, Command, Stdio};
+use std::sync::LazyLock;
+use std::sync::atomic::{AtomicU16, Ordering};
+
+use redis::FromRedisValue;
+use tempfile::TempDir;
+
+use crate::eventually;
+
+/// Below the range that outgoing connections draw from.
+static NEXT_PORT: AtomicU16 = AtomicU16::new(17_500);
+
+static PROGRAM: LazyLock<String> = LazyLock::new(|| {
+    let script = concat!(env!("CARGO_MANIFEST_DIR"), "/services/redis-program.sh");
+    let output = Command::new("bash").arg(script).stderr(Stdio::inherit()).output().unwrap();
+    assert!(output.status.success(), "redis-server could not be installed");
+    String::from_utf8(output.stdout).unwrap().trim().to_owned()
+});
+
+/// It is killed when this is dropped.
+pub struct OwnRedis {
+    /// Its URL.
+    pub url: String,
+    /// Its port. A cluster's bus is on the next.
+    pub port: u16,
+    child: Child,
+    _folder: TempDir,
+}
+
+impl OwnRedis {
+    /// Starts a server with these lines of configuration. It is a sentinel if they begin with that word.
+    pub async fn start(config: &str) -> Self {
+        let (folder, port) = (TempDir::new().unwrap(), NEXT_PORT.fetch_add(2, Ordering::Relaxed));
+        let file = folder.path().join("redis.conf");
+        std::fs::write(
+            &file,
+            format!("bind 127.0.0.1\nport {port}\ncluster-port {}\n{config}\n", port + 1),
+        )
+        .unwrap();
+        let mut command = Command::new(&*PROGRAM);
+        command.arg(file).args(config.starts_with("sentinel").then_some("--sentinel"));
+        let child = command.current_dir(&folder).stdout(Stdio::null()).spawn().unwrap();
+        let server =
+            Self { url: format!("redis://127.0.0.1:{port}"), port, child, _folder: folder };
+        eventually("Redis answers", async || server.try_call::<String>("PING").is_ok()).await;
+        server
+    }
+
+    /// Runs a command whose words have spaces between them.
+    pub fn call<T: FromRedisValue>(&self, command: &str) -> T {
+        self.try_call(command).unwrap_or_else(|error| panic!("{command}: {error}"))
+    }
+
+    fn try_call<T: FromRedisValue>(&self, command: &str) -> redis::RedisResult<T> {
+        let words: Vec<_> = command.split(' ').collect();
+        redis::cmd(words[0])
+            .arg(&words[1..])
+            .query(&mut redis::Client::open(&*self.url)?.get_connection()?)
+    }
+}
+
+impl Drop for OwnRedis {
+    fn drop(&mut self) {
+        self.child.kill().and_then(|()| self.child.wait()).unwrap();
+    }
+}

@@ -1,0 +1,242 @@
+//! The outbox and its relay, on each database.
+
+use std::future::pending;
+use std::sync::atomic::{AtomicUsize, Ordering};
+
+use futures_util::future::join_all;
+use onceward::memory::MemorySource;
+use onceward::source::{Event, MessageSource, Room};
+use onceward::{
+    Envelope, Error, Header, HeaderValue, Inbox, KafkaPublisher, Message, Outbox, Outgoing,
+    Publisher, RabbitPublisher, Tx, async_trait,
+};
+use onceward_examples::local::declare_queue;
+use onceward_integration::books::{AnyPool, Books};
+use onceward_integration::feed::{Broker, Feed};
+use onceward_integration::servers::{self, AMQP, KAFKA};
+use onceward_integration::{eventually, fresh_name, on_pool};
+use onceward_testkit::conformance::SourceFixture;
+use onceward_testkit::{Harness, Step};
+
+fn event(destination: &str, key: &'static str, number: usize) -> Outgoing {
+    Outgoing::new(destination, Envelope::new(number.to_string()).with_key(key))
+}
+
+async fn drain(queue: &MemorySource) -> Vec<Envelope> {
+    match queue
+        .subscribe("test")
+        .await
+        .unwrap()
+        .receive(Room::new(usize::MAX, usize::MAX))
+        .await
+        .unwrap()
+    {
+        Event::Deliveries(deliveries) => {
+            deliveries.into_iter().map(|delivery| delivery.envelope).collect()
+        }
+        other => panic!("{other:?}"),
+    }
+}
+
+async fn relay_until<DB: onceward::Database>(
+    outbox: &Outbox<DB>,
+    publisher: impl Publisher,
+    backlog: u64,
+) {
+    outbox
+        .relay(
+            publisher,
+            eventually("the outbox is sent", async || outbox.backlog().await.unwrap() == backlog),
+        )
+        .await;
+}
+
+/// Refuses its tenth call, and stores its twentieth but loses the confirm.
+struct Unsteady(MemorySource, &'static AtomicUsize);
+
+#[async_trait]
+impl Publisher for Unsteady {
+    async fn publish(&self, messages: &[Outgoing]) -> Vec<Result<(), Error>> {
+        let call = self.1.fetch_add(1, Ordering::Relaxed);
+        let results = if call == 10 { Vec::new() } else { self.0.publish(messages).await };
+        let failures = messages.iter().map(|_| Err(Error::backend("publishing", "no confirm")));
+        if call == 10 || call == 20 { failures.collect() } else { results }
+    }
+}
+
+#[tokio::test]
+async fn with_two_relays_and_failed_publishes_first_arrivals_keep_their_order_and_a_resend_its_id()
+{
+    let _servers = servers::shared().await;
+    let check = async |books: Books| {
+        let (queue, calls) = (MemorySource::new(), &*Box::leak(Box::default()));
+        on_pool!(&books.pool, pool => {
+            let outbox = Outbox::open(pool.clone(), "test").await.unwrap();
+            let mut tx = pool.begin().await.unwrap();
+            for number in 0..100 {
+                outbox.enqueue(&mut tx, event("out", "one", number)).await.unwrap();
+            }
+            tx.commit().await.unwrap();
+            join_all([(); 2].map(|()| relay_until(&outbox, Unsteady(queue.clone(), calls), 0))).await;
+        });
+        let mut arrivals = drain(&queue).await;
+        assert!(arrivals.len() > 100);
+        let mut seen = std::collections::HashSet::new();
+        arrivals.retain(|envelope| seen.insert(envelope.message_id.clone()));
+        let bodies: Vec<_> = arrivals.into_iter().map(|envelope| envelope.body.unwrap()).collect();
+        assert_eq!(bodies, (0..100).map(|number| number.to_string()).collect::<Vec<_>>());
+    };
+    join_all(Books::on_each().await.into_iter().map(check)).await;
+}
+
+#[tokio::test]
+async fn a_kill_at_each_step_leaves_one_outbox_row_for_each_inbox_row_with_every_byte_kept() {
+    let _servers = servers::shared().await;
+    let mut odd =
+        Envelope::default().with_key(&b"\0\xff"[..]).with_header(&b"%\xff"[..], &b"\0\"\xfe"[..]);
+    odd.headers.extend([
+        Header::new("null", HeaderValue::Null),
+        Header::new("n", HeaderValue::Integer(i64::MIN)),
+    ]);
+    for books in Books::on_each().await {
+        let queue = MemorySource::new();
+        on_pool!(&books.pool, pool => {
+            let outbox = Outbox::open(pool.clone(), "test").await.unwrap();
+            let (sender, sent) = (outbox.clone(), odd.clone());
+            let handler = async move |_: Message<u8>, tx: &mut Tx<_>| Ok(drop(sender.enqueue(tx.conn(), Outgoing::new("out", sent)).await?));
+            let harness = Harness::with_store(Inbox::new(pool.clone()), move |consumer, inbox| {
+                consumer.id(onceward::Id::content_hash()).transactional(inbox, handler.clone())
+            });
+            for (number, step) in [Step::AfterClaim, Step::BeforeMark, Step::AfterMark].into_iter().enumerate() {
+                harness.crash_at(step);
+                harness.deliver(number.to_string());
+                harness.settled().await;
+            }
+            let outside = outbox.enqueue(&mut pool.acquire().await.unwrap(), event("out", "", 0)).await;
+            assert!(outside.unwrap_err().to_string().contains("inside a transaction"));
+            relay_until(&outbox, queue.clone(), 0).await;
+        });
+        let arrivals = drain(&queue)
+            .await
+            .into_iter()
+            .map(|mut envelope| envelope.message_id.take().map(|_| envelope));
+        assert_eq!(arrivals.collect::<Vec<_>>(), vec![Some(odd.clone()); 3]);
+    }
+}
+
+#[tokio::test]
+async fn a_row_that_commits_after_a_later_one_was_relayed_is_published_and_so_are_rows_after_a_restore()
+ {
+    let _servers = servers::shared().await;
+    let (books, queue) = (Books::on_postgres().await, MemorySource::new());
+    let AnyPool::Postgres(pool) = &books.pool else { unreachable!() };
+    let outbox = Outbox::open(pool.clone(), "test").await.unwrap();
+    let begin = async |number| {
+        let mut tx = pool.begin().await.unwrap();
+        outbox.enqueue(&mut tx, event("out", "", number)).await.unwrap();
+        tx
+    };
+    let story = async {
+        let (late, rolled_back) = (begin(4).await, begin(0).await);
+        begin(5).await.commit().await.unwrap();
+        eventually("5 is sent", async || queue.unsettled() == 1).await;
+        late.commit().await.and(rolled_back.rollback().await).unwrap();
+        eventually("4 is sent", async || {
+            queue.unsettled() == 2 && outbox.backlog().await.unwrap() == 0
+        })
+        .await;
+        // A restore can hand out positions that were used before.
+        books.execute("ALTER TABLE onceward_outbox ALTER position RESTART").await;
+        begin(6).await.commit().await.unwrap();
+        eventually("6 is sent", async || queue.unsettled() == 3).await;
+    };
+    outbox.relay(queue.clone(), story).await;
+    assert_eq!(
+        drain(&queue).await.into_iter().flat_map(|envelope| envelope.body).collect::<Vec<_>>(),
+        ["5", "4", "6"]
+    );
+}
+
+#[tokio::test]
+async fn unroutable_rows_stay_pending_and_do_not_starve_another_destination() {
+    let _servers = servers::shared().await;
+    let check = async |books: Books| {
+        let (feed, missing) = (Feed::create(Broker::Classic, &fresh_name(), 1).await, fresh_name());
+        on_pool!(&books.pool, pool => {
+            let outbox = Outbox::open(pool.clone(), "test").await.unwrap();
+            let mut tx = pool.begin().await.unwrap();
+            for number in 0..=1_500 {
+                let destination = if number < 1_500 { &missing } else { &feed.name };
+                outbox.enqueue(&mut tx, Outgoing::new(destination, Envelope::new(""))).await.unwrap();
+            }
+            tx.commit().await.unwrap();
+            relay_until(&outbox, RabbitPublisher::new(AMQP), 1_500).await;
+            assert_eq!(feed.backlog().await, 1);
+            declare_queue(AMQP, &missing, Default::default()).await.unwrap();
+            relay_until(&outbox, RabbitPublisher::new(AMQP), 0).await;
+        });
+    };
+    join_all(Books::on_each().await.into_iter().map(check)).await;
+}
+
+#[tokio::test]
+async fn a_key_from_the_outbox_lands_in_javas_partition() {
+    let _servers = servers::shared().await;
+    let (books, feed) =
+        (Books::on_sqlite().await, Feed::create(Broker::Kafka, &fresh_name(), 13).await);
+    on_pool!(&books.pool, pool => {
+        let (outbox, mut tx) = (Outbox::open(pool.clone(), "test").await.unwrap(), pool.begin().await.unwrap());
+        outbox.enqueue(&mut tx, event(&feed.name, "abc", 0)).await.unwrap();
+        tx.commit().await.unwrap();
+        relay_until(&outbox, KafkaPublisher::builder(KAFKA).build().unwrap(), 0).await;
+    });
+    let reader = feed.source().subscribe(&feed.name).await.unwrap();
+    let Event::Deliveries(deliveries) = reader.receive(Room::new(1, 1)).await.unwrap() else {
+        panic!("no delivery")
+    };
+    assert_eq!(deliveries[0].origin.partition, Some(479_470_107 % 13));
+}
+
+/// Checks each key's order as the messages pass, and keeps none.
+#[derive(Default)]
+struct InOrder(std::sync::Mutex<std::collections::HashMap<onceward::Bytes, u64>>);
+
+#[async_trait]
+impl Publisher for &'static InOrder {
+    async fn publish(&self, messages: &[Outgoing]) -> Vec<Result<(), Error>> {
+        let mut next = self.0.lock().unwrap();
+        let check = |Outgoing { envelope, .. }: &Outgoing| {
+            let number: u64 =
+                str::from_utf8(envelope.body.as_ref().unwrap()).unwrap().parse().unwrap();
+            let next = next.entry(envelope.key.clone().unwrap()).or_default();
+            assert!(number <= *next, "{number} overtook {next}");
+            *next += u64::from(number == *next);
+            Ok(())
+        };
+        messages.iter().map(check).collect()
+    }
+}
+
+#[tokio::test]
+async fn a_backlog_of_a_million_rows_drains_in_order_through_two_relays() {
+    let _servers = servers::shared().await;
+    let (books, seen) = (Books::on_postgres().await, &*Box::leak(Box::<InOrder>::default()));
+    let AnyPool::Postgres(pool) = &books.pool else { unreachable!() };
+    let outbox = Outbox::open(pool.clone(), "test").await.unwrap();
+    let fill = "INSERT INTO onceward_outbox (outbox, lane, destination, headers, message_id, message_key, body)
+        SELECT 'test', n % 500, 'out', '[]', n::text::bytea, (n % 500)::text::bytea, (n / 500)::text::bytea
+        FROM generate_series(0, 999999) AS n";
+    books.execute(fill).await;
+    let drained = async {
+        for goal in (1..=10).map(|tenth| tenth * 100_000) {
+            eventually("the backlog shrinks", async || {
+                seen.0.lock().unwrap().values().sum::<u64>() >= goal
+            })
+            .await;
+        }
+    };
+    tokio::select! {
+        _ = join_all([(); 2].map(|()| outbox.relay(seen, pending()))) => unreachable!(),
+        () = drained => assert!(outbox.backlog().await.unwrap() <= 1_000),
+    }
+}
