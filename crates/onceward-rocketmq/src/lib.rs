@@ -1,0 +1,21 @@
+//! A source and publisher for RocketMQ 5, over the gRPC protocol of its proxy.
+
+mod client;
+mod compression;
+mod filters;
+mod holds;
+mod inbound;
+mod keeper;
+mod outbound;
+mod poller;
+mod proxy;
+mod publisher;
+mod session;
+mod signature;
+mod source;
+mod subscription;
+mod wire;
+
+pub use crate::proxy::RocketMqProxy;
+pub use crate::publisher::RocketMqPublisher;
+pub use crate::source::RocketMqSource;
