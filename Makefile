@@ -12,9 +12,9 @@ run: ## Apply a file of orders through a SQLite inbox, with no server (FILE=your
 	@cargo run --locked -p onceward-examples --no-default-features --bin orders-embedded -- "$$FILE"
 
 test: services ## Start the servers and run every test
-	cargo test --locked --workspace --all-features
+	cargo test --locked --workspace --all-features -- --test-threads 4
 
-services: ## Install and start the servers, on loopback
+services: ## Install and start the servers
 	$(SERVICES) start
 
 services-stop: ## Stop the servers

@@ -41,6 +41,22 @@ services:
       interval: 3s
       retries: 40
 
+  rocketmq:
+    image: apache/rocketmq:5.5.0
+    ports:
+      - 127.0.0.1:17876:17876
+      - 127.0.0.1:17811:17811
+      - 127.0.0.1:17881:17881
+      - 127.0.0.1:17883:17883
+    volumes: ["./integration/services:/services:ro"]
+    # One container, so that every part reaches the others at the address that clients use.
+    command: [bash, -c, "data=/tmp home=/tmp && . /services/rocketmq.sh && contain_rocketmq"]
+    stop_grace_period: 60s
+    healthcheck:
+      test: grep -q 'startup successfully' /tmp/rocketmq-proxy.log
+      interval: 3s
+      retries: 60
+
   redis:
     image: redis:8
     command: redis-server --appendonly yes --save ""

@@ -5,8 +5,8 @@ use std::time::Duration;
 use anyhow::bail;
 use onceward::sqlx::{MySql, Pool, Postgres, Sqlite};
 use onceward::{
-    Consumer, ConsumerBuilder, Id, Inbox, KafkaSource, Lanes, RabbitSource, RedisStore, redact_url,
-    shutdown_signal,
+    Consumer, ConsumerBuilder, Id, Inbox, KafkaSource, Lanes, RabbitSource, RedisStore,
+    RocketMqSource, redact_url, shutdown_signal,
 };
 use tracing_subscriber::filter::{LevelFilter, Targets};
 use tracing_subscriber::prelude::*;
@@ -34,19 +34,30 @@ pub struct Brokers {
     /// The RabbitMQ queue
     #[arg(long, value_name = "Q", requires = "amqp")]
     pub queue: Option<String>,
+    /// The gRPC address of RocketMQ's proxy
+    #[arg(long, value_name = "HOST:PORT", requires = "rocketmq_topic")]
+    pub rocketmq: Option<String>,
+    /// The RocketMQ topic
+    #[arg(long, value_name = "T", requires = "rocketmq")]
+    pub rocketmq_topic: Option<String>,
 }
 
 impl Brokers {
     /// Adds a source for each broker that was named.
     pub fn attach(self, mut consumer: ConsumerBuilder) -> anyhow::Result<ConsumerBuilder> {
-        if self.kafka.is_none() && self.amqp.is_none() {
-            bail!("name a broker: --kafka with --topic, or --amqp with --queue");
+        if self.kafka.is_none() && self.amqp.is_none() && self.rocketmq.is_none() {
+            bail!(
+                "name a broker: --kafka with --topic, --amqp with --queue, or --rocketmq with --rocketmq-topic"
+            );
         }
         if let Some((servers, topic)) = self.kafka.zip(self.topic) {
             consumer = consumer.source(KafkaSource::new(servers).topic(topic));
         }
         if let Some((url, queue)) = self.amqp.zip(self.queue) {
             consumer = consumer.source(RabbitSource::new(url).queue(queue));
+        }
+        if let Some((proxy, topic)) = self.rocketmq.zip(self.rocketmq_topic) {
+            consumer = consumer.source(RocketMqSource::new(proxy).topic(topic));
         }
         Ok(consumer)
     }
@@ -55,7 +66,7 @@ impl Brokers {
 /// Where orders are recorded, and how.
 #[derive(clap::Args)]
 pub struct App {
-    /// The consumer's name, and its Kafka group
+    /// The consumer's name, and its Kafka and RocketMQ group
     #[arg(long, default_value = "billing")]
     pub name: String,
     /// A postgres://, mysql:// or sqlite: URL

@@ -13,6 +13,8 @@ use rdkafka::error::RDKafkaErrorCode;
 pub const KAFKA: &str = "127.0.0.1:17092";
 /// RabbitMQ's URL.
 pub const AMQP: &str = "amqp://guest:guest@127.0.0.1:17672";
+/// The gRPC address of RocketMQ's proxy.
+pub const ROCKETMQ: &str = "127.0.0.1:17881";
 /// Redis's URL.
 pub const REDIS: &str = "redis://127.0.0.1:17379";
 /// PostgreSQL's URL.

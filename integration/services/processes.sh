@@ -166,6 +166,9 @@ start_mysql() {
 
 stop_mysql() { halt mysql TERM; }
 
+# shellcheck source=integration/services/rocketmq.sh
+. "${here:?}/rocketmq.sh"
+
 start_servers() {
   local name pid starting=() failed=
   mkdir -p "$data"

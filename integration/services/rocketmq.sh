@@ -89,9 +89,16 @@ start_rocketmq() {
   launch rocketmq "${rocketmq_java[@]}" -Xmx1g "${proxy[@]}" -pm local -bc "$dir/broker.conf" \
     -pc "$dir/guarded.json"
   await rocketmq grep -q 'startup successfully' "$data/rocketmq.log"
-  launch rocketmq-proxy "${rocketmq_java[@]}" -Xmx512m "${proxy[@]}" -pm cluster \
-    -pc "$dir/proxy.json"
-  await rocketmq-proxy grep -q 'startup successfully' "$data/rocketmq-proxy.log"
+  # The proxy exits if the broker has not registered yet or takes over 3 s to answer, so it is
+  # launched until the broker is ready for it.
+  local deadline=$((SECONDS + 180))
+  until grep -q 'startup successfully' "$data/rocketmq-proxy.log"; do
+    [ "$SECONDS" -lt "$deadline" ] ||
+      fail "RocketMQ's proxy did not start; its log is $data/rocketmq-proxy.log"
+    live_pid rocketmq-proxy >/dev/null ||
+      launch rocketmq-proxy "${rocketmq_java[@]}" -Xmx512m "${proxy[@]}" -pm cluster -pc "$dir/proxy.json"
+    sleep 0.2
+  done
 }
 
 # Only the broker has anything to save.

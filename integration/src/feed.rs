@@ -10,6 +10,7 @@ use lapin::{Channel, Connection, ConnectionProperties};
 use onceward::source::{Event, MessageSource, Room};
 use onceward::{
     Envelope, KafkaPublisher, KafkaSource, Outgoing, Publisher, RabbitPublisher, RabbitSource,
+    RocketMqPublisher, RocketMqSource,
 };
 use onceward_examples::local;
 use onceward_testkit::conformance::SourceFixture;
@@ -17,8 +18,8 @@ use rdkafka::consumer::{BaseConsumer, Consumer};
 use rdkafka::{ClientConfig, Offset, TopicPartitionList};
 use tokio::sync::OnceCell;
 
-use crate::servers::{AMQP, KAFKA};
-use crate::{PATIENCE, eventually, fresh_name};
+use crate::servers::{AMQP, KAFKA, ROCKETMQ};
+use crate::{PATIENCE, eventually, fresh_name, rocketmq};
 
 const QUERY_TIMEOUT: Duration = Duration::from_secs(30);
 
@@ -33,15 +34,23 @@ pub enum Broker {
     Classic,
     /// A quorum queue without a delivery limit.
     Quorum,
+    /// A normal RocketMQ topic.
+    RocketMq,
+    /// A RocketMQ FIFO topic, read by an ordered group.
+    RocketMqFifo,
 }
 
 impl Broker {
     /// The ones that differ in how they deliver again.
-    pub const ALL: [Self; 3] = [Self::Kafka, Self::Classic, Self::Quorum];
+    pub const ALL: [Self; 4] = [Self::Kafka, Self::Classic, Self::Quorum, Self::RocketMq];
 
     /// Whether it keeps a log with offsets.
     pub fn is_kafka(self) -> bool {
         matches!(self, Self::Kafka | Self::KafkaNewProtocol)
+    }
+
+    fn is_rocketmq(self) -> bool {
+        matches!(self, Self::RocketMq | Self::RocketMqFifo)
     }
 }
 
@@ -78,11 +87,15 @@ pub struct Feed {
 }
 
 impl Feed {
-    /// Creates it. Only Kafka has partitions.
+    /// Creates it. RabbitMQ has no partitions.
     pub async fn create(broker: Broker, name: &str, partitions: i32) -> Self {
         let publisher: Box<dyn Publisher> = if broker.is_kafka() {
             local::create_topic(KAFKA, name, partitions).await.unwrap();
             Box::new(KafkaPublisher::builder(KAFKA).build().unwrap())
+        } else if broker.is_rocketmq() {
+            rocketmq::create_topic(name, partitions, broker == Broker::RocketMqFifo).await;
+            rocketmq::create_consumer(name, broker == Broker::RocketMqFifo).await;
+            Box::new(RocketMqPublisher::new(ROCKETMQ))
         } else {
             let mut arguments = FieldTable::default();
             if broker == Broker::Quorum {
@@ -104,6 +117,8 @@ impl Feed {
     pub fn flags(&self) -> [String; 4] {
         let flags = if self.broker.is_kafka() {
             ["--kafka", KAFKA, "--topic"]
+        } else if self.broker.is_rocketmq() {
+            ["--rocketmq", ROCKETMQ, "--rocketmq-topic"]
         } else {
             ["--amqp", AMQP, "--queue"]
         };
@@ -119,12 +134,19 @@ impl Feed {
 
     /// Sends dead letters back to the consumer.
     pub async fn replay(&self, letters: Vec<Envelope>) {
-        let suffix = if self.broker.is_kafka() { ".replay" } else { "" };
+        let suffix = match self.broker {
+            Broker::Kafka | Broker::KafkaNewProtocol => ".replay",
+            Broker::RocketMq | Broker::RocketMqFifo => "-replay",
+            Broker::Classic | Broker::Quorum => "",
+        };
         self.send_to(&format!("{}{suffix}", self.name), letters).await;
     }
 
     /// What a new consumer would get: on Kafka all that is not committed, on RabbitMQ what is ready.
     pub async fn backlog(&self) -> i64 {
+        if self.broker.is_rocketmq() {
+            return rocketmq::backlog(&self.name, &self.name).await;
+        }
         if !self.broker.is_kafka() {
             let passive = QueueDeclareOptions { passive: true, ..QueueDeclareOptions::default() };
             let (_connection, channel) = amqp_channel().await;
@@ -188,12 +210,17 @@ impl Feed {
 
     /// Waits for this many messages of another topic or queue, and leaves them there.
     pub async fn peek(&self, name: &str, count: usize) -> Vec<Envelope> {
+        let mut consumer = "peek".to_owned();
         let source: Box<dyn MessageSource> = if self.broker.is_kafka() {
             Box::new(KafkaSource::new(KAFKA).topic(name).option("group.id", fresh_name()))
+        } else if self.broker.is_rocketmq() {
+            consumer = fresh_name();
+            rocketmq::create_consumer(&consumer, false).await;
+            Box::new(RocketMqSource::new(ROCKETMQ).topic(name))
         } else {
             Box::new(RabbitSource::new(AMQP).queue(name).prefetch(count.try_into().unwrap()))
         };
-        let (reader, mut envelopes) = (source.subscribe("peek").await.unwrap(), Vec::new());
+        let (reader, mut envelopes) = (source.subscribe(&consumer).await.unwrap(), Vec::new());
         while envelopes.len() < count {
             let event =
                 tokio::time::timeout(PATIENCE, reader.receive(Room::new(count, usize::MAX))).await;
@@ -214,6 +241,9 @@ impl SourceFixture for Feed {
             Broker::Kafka => Box::new(kafka),
             Broker::KafkaNewProtocol => Box::new(kafka.option("group.protocol", "consumer")),
             Broker::Classic | Broker::Quorum => Box::new(RabbitSource::new(AMQP).queue(&self.name)),
+            Broker::RocketMq | Broker::RocketMqFifo => {
+                Box::new(RocketMqSource::new(ROCKETMQ).topic(&self.name))
+            }
         }
     }
 
@@ -222,6 +252,7 @@ impl SourceFixture for Feed {
     }
 
     async fn dead_letters(&self, count: usize) -> Vec<Envelope> {
-        self.peek(&format!("{}.dlq", self.name), count).await
+        let separator = if self.broker.is_rocketmq() { '-' } else { '.' };
+        self.peek(&format!("{}{separator}dlq", self.name), count).await
     }
 }

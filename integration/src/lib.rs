@@ -7,6 +7,7 @@ pub mod outputs;
 pub mod own_redis;
 pub mod process;
 pub mod relay;
+pub mod rocketmq;
 pub mod servers;
 
 use std::time::Duration;
@@ -37,4 +38,10 @@ mod manual {
     struct Readme;
     #[doc = include_str!("../../docs/testing.md")]
     struct Testing;
+    #[doc = include_str!("../../docs/identity.md")]
+    struct Identity;
+    #[doc = include_str!("../../docs/outbox.md")]
+    struct Outbox;
+    #[doc = include_str!("../../docs/guards.md")]
+    struct Guards;
 }

@@ -3,11 +3,11 @@
 use std::net::TcpStream;
 use std::process::Command;
 
-pub use onceward_examples::local::{AMQP, KAFKA, MYSQL, POSTGRES, REDIS};
+pub use onceward_examples::local::{AMQP, KAFKA, MYSQL, POSTGRES, REDIS, ROCKETMQ};
 use tokio::sync::{RwLock, RwLockReadGuard, RwLockWriteGuard};
 
 /// The ports that clients use.
-pub const PORTS: [u16; 5] = [17092, 17672, 17379, 17432, 17306];
+pub const PORTS: [u16; 6] = [17092, 17672, 17881, 17379, 17432, 17306];
 
 static SERVERS: RwLock<()> = RwLock::const_new(());
 

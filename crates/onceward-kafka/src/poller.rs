@@ -168,10 +168,9 @@ impl Poller {
         let mut assignment = self.shared.lock();
         let drained = (assignment.partitions.values_mut())
             .filter(|partition| partition.is_paused && partition.wants_more());
-        let list = list_of(drained.map(|partition| {
-            partition.is_paused = false;
-            partition
-        }));
+        let mut drained: Vec<_> = drained.collect();
+        drained.iter_mut().for_each(|partition| partition.is_paused = false);
+        let list = list_of(drained);
         drop(assignment);
         if list.count() > 0 {
             warn_if_failed("resume a partition", self.consumer.resume(&list));

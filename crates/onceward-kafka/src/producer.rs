@@ -126,16 +126,32 @@ impl Transactor {
         messages: &[Outgoing],
         offsets: Option<(&TopicPartitionList, &ConsumerGroupMetadata)>,
     ) -> Result<(), Failure> {
+        match self.commit_once(messages, offsets) {
+            // A refused record leaves a gap in its partition's sequence. The next transaction finds it, is
+            // purged through no fault of its own, and mends it with its abort.
+            Err(Failure { error, is_aborted: true }) if is_purge(&error) => {
+                self.commit_once(messages, offsets)
+            }
+            result => result,
+        }
+    }
+
+    fn commit_once(
+        &mut self,
+        messages: &[Outgoing],
+        offsets: Option<(&TopicPartitionList, &ConsumerGroupMetadata)>,
+    ) -> Result<(), Failure> {
         self.init().map_err(|error| Failure { error, is_aborted: false })?;
         let Producer { client, options } = &self.producer;
         let failed = |error| options.error("did not commit a transaction", error);
         let attempt = || {
             client.begin_transaction().map_err(failed)?;
             // Before the commit, whose own flush waits in steps of 100 ms.
-            Handle::current()
-                .block_on(self.producer.send(messages))
-                .into_iter()
-                .collect::<Result<(), _>>()?;
+            let results = Handle::current().block_on(self.producer.send(messages));
+            // One refusal purges the other messages, whose errors say nothing.
+            if let Some(error) = results.into_iter().filter_map(Result::err).min_by_key(is_purge) {
+                return Err(error);
+            }
             if let Some((offsets, group)) = offsets {
                 patiently(|| client.send_offsets_to_transaction(offsets, group, CALL_TIMEOUT))
                     .map_err(failed)?;
@@ -149,6 +165,12 @@ impl Transactor {
         }
         Err(Failure { error, is_aborted })
     }
+}
+
+fn is_purge(error: &Error) -> bool {
+    let Error::Backend { cause, .. } = error else { return false };
+    let code = cause.downcast_ref().and_then(KafkaError::rdkafka_error_code);
+    matches!(code, Some(RDKafkaErrorCode::PurgeQueue | RDKafkaErrorCode::PurgeInflight))
 }
 
 fn patiently(call: impl Fn() -> KafkaResult<()>) -> KafkaResult<()> {

@@ -6,7 +6,7 @@ use std::time::Duration;
 use async_trait::async_trait;
 use bytes::Bytes;
 use futures_util::stream::{self, StreamExt};
-use onceward_core::{DeadLetter, Error, Outgoing, Publisher};
+use onceward_core::{DeadLetter, Error, MessageIds, Outgoing, Publisher};
 use tokio::time::{Instant, sleep};
 
 use crate::client::{Client, Route, code_of, lock};
@@ -27,6 +27,7 @@ const ROUTE_LIFETIME: Duration = Duration::from_secs(30);
 #[derive(Clone)]
 pub struct RocketMqPublisher {
     client: Arc<Client>,
+    ids: MessageIds,
     routes: Arc<Mutex<HashMap<String, KnownRoute>>>,
 }
 
@@ -45,7 +46,17 @@ struct Parcel<'a> {
 impl RocketMqPublisher {
     /// A publisher at a proxy's `host:port`. It connects when first used, and again after a failure.
     pub fn new(proxy: impl Into<RocketMqProxy>) -> Self {
-        Self { client: Arc::new(Client::new(proxy.into())), routes: Arc::default() }
+        Self {
+            client: Arc::new(Client::new(proxy.into())),
+            ids: MessageIds::default(),
+            routes: Arc::default(),
+        }
+    }
+
+    /// Sets the ids for messages that have none.
+    #[must_use]
+    pub fn ids(self, ids: MessageIds) -> Self {
+        Self { ids, ..self }
     }
 
     pub(crate) async fn route(&self, topic: &str) -> Result<Arc<Route>, Error> {
@@ -175,7 +186,9 @@ impl Publisher for RocketMqPublisher {
         }
         let parcels = messages.iter().map(|Outgoing { destination: topic, envelope, .. }| {
             let route = routes[topic].as_ref().map_err(copy)?.clone();
-            let message = outbound::message(topic, &route, envelope)?;
+            let mut stamped = envelope.clone();
+            self.ids.stamp(&mut stamped);
+            let message = outbound::message(topic, &route, &stamped)?;
             Ok(Parcel { topic, key: envelope.key.as_ref(), route, message })
         });
         self.send(parcels.collect()).await

@@ -1,4 +1,4 @@
-//! One effect per message on Kafka and RabbitMQ, through crashes, rebalances and outages.
+//! One effect per message on Kafka, RabbitMQ and RocketMQ, through crashes, rebalances and outages.
 //!
 //! Write one handler, attach it to your brokers, and choose a guarantee. Start at
 //! [`Consumer::builder`].
@@ -38,7 +38,7 @@
 //! ```
 //!
 //! Each broker and store is a cargo feature, and none is on by default: `kafka`, `rabbitmq`,
-//! `redis`, `postgres`, `mysql`, `sqlite` and `cache`.
+//! `rocketmq`, `redis`, `postgres`, `mysql`, `sqlite` and `cache`.
 
 pub use onceward_core::*;
 #[cfg(feature = "kafka")]
@@ -47,5 +47,7 @@ pub use onceward_kafka::*;
 pub use onceward_rabbitmq::*;
 #[cfg(feature = "redis")]
 pub use onceward_redis::*;
+#[cfg(feature = "rocketmq")]
+pub use onceward_rocketmq::*;
 #[cfg(any(feature = "mysql", feature = "postgres", feature = "sqlite"))]
 pub use onceward_sql::*;

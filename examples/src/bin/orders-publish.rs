@@ -1,10 +1,10 @@
 //! Publishes sample orders.
 
 use clap::Parser;
-use onceward::{Envelope, KafkaPublisher, Outgoing, Publisher, RabbitPublisher};
+use onceward::{Envelope, KafkaPublisher, Outgoing, Publisher, RabbitPublisher, RocketMqPublisher};
 use onceward_examples::local;
 
-/// Publishes the orders m-1 to m-N to each broker named, or else to both local ones
+/// Publishes the orders m-1 to m-N to each broker named, or else to all the local ones
 #[derive(Parser)]
 struct Flags {
     /// Kafka's bootstrap servers
@@ -19,6 +19,12 @@ struct Flags {
     /// The queue [default: orders, created if missing]
     #[arg(long, value_name = "Q")]
     queue: Option<String>,
+    /// The gRPC address of RocketMQ's proxy
+    #[arg(long, value_name = "HOST:PORT")]
+    rocketmq: Option<String>,
+    /// The RocketMQ topic, which must exist [default: orders]
+    #[arg(long, value_name = "T")]
+    rocketmq_topic: Option<String>,
     /// How many orders
     #[arg(long, value_name = "N", default_value_t = 100)]
     count: u64,
@@ -26,20 +32,28 @@ struct Flags {
 
 #[tokio::main]
 async fn main() -> anyhow::Result<()> {
-    let Flags { kafka, topic, amqp, queue, count } = Flags::parse();
+    let Flags { kafka, topic, amqp, queue, rocketmq, rocketmq_topic, count } = Flags::parse();
     let (to_kafka, to_rabbitmq) =
         (kafka.is_some() || topic.is_some(), amqp.is_some() || queue.is_some());
-    if to_kafka || !to_rabbitmq {
+    let to_rocketmq = rocketmq.is_some() || rocketmq_topic.is_some();
+    let to_all = !(to_kafka || to_rabbitmq || to_rocketmq);
+    if to_kafka || to_all {
         let servers = kafka.as_deref().unwrap_or(local::KAFKA);
         let topic = local::topic_or_sample(servers, topic).await?;
         publish(KafkaPublisher::builder(servers).build()?, &topic, count).await?;
         println!("sent {count} orders to the Kafka topic {topic}");
     }
-    if to_rabbitmq || !to_kafka {
+    if to_rabbitmq || to_all {
         let url = amqp.as_deref().unwrap_or(local::AMQP);
         let queue = local::queue_or_sample(url, queue).await?;
         publish(RabbitPublisher::new(url), &queue, count).await?;
         println!("sent {count} orders to the RabbitMQ queue {queue}");
+    }
+    if to_rocketmq || to_all {
+        let proxy = rocketmq.as_deref().unwrap_or(local::ROCKETMQ);
+        let topic = rocketmq_topic.as_deref().unwrap_or("orders");
+        publish(RocketMqPublisher::new(proxy), topic, count).await?;
+        println!("sent {count} orders to the RocketMQ topic {topic}");
     }
     Ok(())
 }

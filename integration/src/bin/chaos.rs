@@ -7,10 +7,10 @@ use onceward_integration::{matrix, servers};
 #[derive(Parser)]
 struct Flags {
     /// How often each fault happens
-    #[arg(long, default_value_t = 4)]
+    #[arg(long, default_value_t = 3)]
     rounds: usize,
-    /// How many new orders each row gets before each fault
-    #[arg(long, default_value_t = 4_700)]
+    /// How many new orders most rows get before each fault
+    #[arg(long, default_value_t = 5_300)]
     orders: usize,
 }
 

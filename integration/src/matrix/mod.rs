@@ -11,7 +11,7 @@ use futures_util::future::join_all;
 use self::row::Row;
 use crate::feed::Broker;
 use crate::relay::Relay;
-use crate::servers::{AMQP, KAFKA, MYSQL, Outage, POSTGRES, REDIS};
+use crate::servers::{AMQP, KAFKA, MYSQL, Outage, POSTGRES, REDIS, ROCKETMQ};
 
 /// How duplicates are kept out.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -45,7 +45,11 @@ impl Pattern {
 
     fn brokers(self) -> &'static [Broker] {
         match self {
-            Self::MySql | Self::Outbox | Self::KafkaTransaction => &[Broker::Kafka],
+            Self::MySql => &[Broker::Kafka, Broker::Quorum],
+            Self::Outbox | Self::KafkaTransaction => &[Broker::Kafka],
+            Self::CheckThenSet | Self::SetThenHandle => {
+                &[Broker::Kafka, Broker::Classic, Broker::Quorum]
+            }
             _ => &Broker::ALL,
         }
     }
@@ -104,12 +108,12 @@ pub struct Tally {
 #[derive(Debug)]
 pub struct Table(Vec<Tally>);
 
-/// Runs every fault `rounds` times, each while the rows work on `orders_per_fault` new orders.
+/// Runs every fault `rounds` times, each while the rows work on their share of `orders_per_fault`.
 /// The caller must have the servers to itself.
 pub async fn run(rounds: usize, orders_per_fault: usize) -> Table {
     let relays = Relays {
         kafka: Relay::to_kafka().await,
-        others: join_all([AMQP, REDIS, POSTGRES, MYSQL].map(Relay::to)).await,
+        others: join_all([AMQP, ROCKETMQ, REDIS, POSTGRES, MYSQL].map(Relay::to)).await,
     };
     let cells = Pattern::ALL
         .into_iter()
@@ -120,13 +124,7 @@ pub async fn run(rounds: usize, orders_per_fault: usize) -> Table {
     for (round, fault) in (1..=rounds).flat_map(|round| FAULTS.map(|fault| (round, fault))) {
         eprintln!("round {round} of {rounds}: {fault:?}");
         let hit = async |row: &mut Row| {
-            // The controls need few orders to fail.
-            row.load(if row.pattern.is_control() {
-                orders_per_fault.min(300)
-            } else {
-                orders_per_fault
-            })
-            .await;
+            row.load(orders_per_fault).await;
             match fault {
                 Fault::Kill => row.kill_both().await,
                 Fault::Freeze => row.freeze_one().await,
@@ -136,7 +134,9 @@ pub async fn run(rounds: usize, orders_per_fault: usize) -> Table {
         };
         join_all(rows.iter_mut().map(hit)).await;
         match fault {
-            Fault::BrokerRestart => Outage::of(&["rabbitmq", "kafka"]).await.end().await,
+            Fault::BrokerRestart => {
+                Outage::of(&["rabbitmq", "kafka", "rocketmq"]).await.end().await
+            }
             Fault::StoreRestart => Outage::of(&["redis", "postgres", "mysql"]).await.end().await,
             Fault::CutConnections => {
                 relays.others.iter().chain([&relays.kafka]).for_each(Relay::cut);
@@ -196,6 +196,8 @@ impl fmt::Display for Table {
                 Broker::Kafka | Broker::KafkaNewProtocol => "Kafka",
                 Broker::Classic => "RabbitMQ classic",
                 Broker::Quorum => "RabbitMQ quorum",
+                Broker::RocketMq => "RocketMQ",
+                Broker::RocketMqFifo => "RocketMQ FIFO",
             };
             writeln!(
                 f,

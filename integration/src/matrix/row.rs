@@ -112,7 +112,14 @@ impl Row {
     }
 
     /// Sends new orders, one in ten of them twice, and returns as soon as work is under way.
-    pub(super) async fn load(&mut self, count: usize) {
+    pub(super) async fn load(&mut self, usual: usize) {
+        // Slow rows get fewer and fast rows more, since all share the machine. The controls need few to fail.
+        let count = match (self.pattern, self.feed.broker) {
+            (Pattern::KafkaTransaction, _) => usual * 4,
+            (Pattern::CheckThenSet | Pattern::SetThenHandle, _) => 200,
+            (Pattern::MySql | Pattern::Outbox, _) | (_, Broker::RocketMq) => (usual / 8).max(200),
+            _ => usual,
+        };
         let (before, mut envelopes) = (self.progress().await, Vec::new());
         // With no store, a resend is a new input.
         let drops_copies = self.pattern != Pattern::KafkaTransaction;

@@ -12,14 +12,15 @@ async fn every_source_conforms() {
     let _servers = servers::shared().await;
     let check = async |broker: Broker| {
         let mut capabilities = SourceCapabilities::default();
-        capabilities.settles_singly = !broker.is_kafka();
+        capabilities.settles_singly = !broker.is_kafka() && broker != Broker::RocketMqFifo;
+        capabilities.ordered = broker != Broker::RocketMq;
         conformance::source(capabilities, async |consumer| {
             Feed::create(broker, &consumer, 1).await
         })
         .await;
     };
-    join_all([Broker::Kafka, Broker::KafkaNewProtocol, Broker::Classic, Broker::Quorum].map(check))
-        .await;
+    let modes = [Broker::KafkaNewProtocol, Broker::RocketMqFifo];
+    join_all(Broker::ALL.into_iter().chain(modes).map(check)).await;
 }
 
 #[tokio::test]

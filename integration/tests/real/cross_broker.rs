@@ -208,8 +208,8 @@ async fn bad_messages_are_parked_with_a_reason_the_rest_go_on_and_a_replay_runs_
             };
             assert!(letters.iter().any(says), "no letter says {reason}: {error}");
         }
-        let panicked =
-            letters.into_iter().find(|letter| letter.header("onceward-key").is_some()).unwrap();
+        let ran = |letter: &Envelope| letter.header_text("onceward-key").is_some();
+        let panicked = letters.into_iter().find(ran).unwrap();
         assert_eq!(
             (panicked.header_text("onceward-attempts"), &panicked.body),
             (Some("2"), &orders([3])[0].body)

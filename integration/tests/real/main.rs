@@ -1,4 +1,5 @@
 //! Everything that needs real servers. `make test` starts them.
+#![expect(clippy::unit_arg, reason = "`Ok(step())` keeps a one-step handler on one line")]
 
 mod conformance;
 mod cross_broker;
@@ -12,4 +13,5 @@ mod rabbitmq;
 mod redis_kinds;
 mod redis_store;
 mod rig;
+mod rocketmq;
 mod sql;

@@ -32,13 +32,10 @@ fn identified(consumer: ConsumerBuilder) -> ConsumerBuilder {
 }
 
 /// Runs a handler over the orders 0 to 19, and returns the reasons and errors of what it parked.
-async fn run<DB: onceward::Database>(
+async fn run<DB: onceward_examples::books::Books>(
     books: &Books,
     handler: impl TransactionalHandler<Order, Tx<DB>> + Clone,
-) -> Vec<(Reason, String)>
-where
-    DB: onceward_examples::books::Books,
-{
+) -> Vec<(Reason, String)> {
     let inbox = Inbox::new(open::<DB>(&books.url, 2).await.unwrap());
     let harness = Harness::with_store(inbox, move |consumer, inbox| {
         identified(consumer).transactional(inbox, handler.clone())

@@ -162,7 +162,11 @@ impl<F: SourceFixture> Case<F> {
             let (deadline, mut all) = (Instant::now() + PATIENCE, Vec::new());
             while all.len() < 20 && Instant::now() < deadline {
                 match subscription.receive(Room::new(1, usize::MAX)).now_or_never() {
-                    Some(Ok(Event::Deliveries(deliveries))) => all.extend(deliveries),
+                    Some(Ok(Event::Deliveries(deliveries))) => {
+                        // An ordered queue may send no more until this is settled.
+                        subscription.settle(&[deliveries[0].receipt]).await;
+                        all.extend(deliveries);
+                    }
                     _ => sleep(Duration::from_millis(1)).await,
                 }
             }

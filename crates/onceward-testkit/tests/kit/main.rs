@@ -1,4 +1,5 @@
 //! The real pipeline with no server: on memory, and on virtual time.
+#![expect(clippy::unit_arg, reason = "`Ok(step())` keeps a one-step handler on one line")]
 
 mod bad_input;
 mod conformance;
