@@ -11,7 +11,7 @@ use std::time::Duration;
 
 use async_trait::async_trait;
 
-use crate::{DeadLetter, Envelope, Error};
+use crate::{DeadLetter, Envelope, Error, Reason};
 
 /// Where a consumer's messages come from.
 #[async_trait]
@@ -159,6 +159,7 @@ pub struct Delivery {
     pub redelivery: Redelivery,
     /// What settles it.
     pub receipt: Receipt,
+    pub(crate) defect: Option<Box<(Reason, String)>>,
 }
 
 impl Delivery {
@@ -169,7 +170,14 @@ impl Delivery {
         redelivery: Redelivery,
         receipt: Receipt,
     ) -> Self {
-        Self { envelope, origin, redelivery, receipt }
+        Self { envelope, origin, redelivery, receipt, defect: None }
+    }
+
+    /// Marks a message that the source could not read, such as a damaged compressed body. It is parked
+    /// with this reason, and reaches no handler.
+    #[must_use]
+    pub fn unreadable(self, reason: Reason, error: impl Into<String>) -> Self {
+        Self { defect: Some(Box::new((reason, error.into()))), ..self }
     }
 }
 

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use onceward_core::source::{Delivery, Origin, Receipt, Redelivery};
-use onceward_core::{DeadLetter, Error, Reason};
+use onceward_core::{Error, Reason};
 use tokio::task::spawn_blocking;
 use tokio::time::{Instant, sleep, timeout};
 
@@ -145,7 +145,7 @@ impl Poller {
             match unpacked.unwrap_or_else(|_| Err((Reason::Undecodable, "unpacking failed".into())))
             {
                 Ok(body) => delivery.envelope.body = Some(body),
-                Err((reason, error)) => return self.park(delivery, reason, &error).await,
+                Err((reason, error)) => delivery = delivery.unreadable(reason, error),
             }
         }
         self.shared.change(|state| {
@@ -153,21 +153,5 @@ impl Poller {
                 state.deliveries.push_back(delivery);
             }
         });
-    }
-
-    /// Parks a body that cannot be unpacked. Handed on, it would pass for the message itself with
-    /// a handler that takes raw bytes.
-    async fn park(&self, delivery: Delivery, reason: Reason, error: &str) {
-        let (receipt, origin) = (delivery.receipt, delivery.origin.clone());
-        let (Shared { plan, dead_letters, .. }, packed) =
-            (&*self.shared, delivery.envelope.body.clone());
-        let letter = DeadLetter::new(&plan.group, delivery, reason, error);
-        let send = || dead_letters.park(&plan.dead_letter_topic, vec![(&letter, packed.clone())]);
-        while let Some(Err(failure)) = send().await.pop() {
-            tracing::error!(%origin, %failure, "a message cannot be parked, and is held");
-            sleep(RETRY_DELAYS.1).await;
-        }
-        tracing::warn!(%origin, %reason, error, "a message was parked");
-        self.shared.ack(&[receipt]);
     }
 }

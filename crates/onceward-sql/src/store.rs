@@ -41,11 +41,13 @@ impl<DB: Database> Clone for SqlStore<DB> {
 impl<DB: Database> DedupStore for SqlStore<DB> {
     async fn open(&self) -> Result<(), Error> {
         // The pool would retry a refused connection, and then report only that it timed out.
-        let options = self.pool.connect_options();
-        let reached =
-            timeout(CONNECT_TIMEOUT, async { options.connect().await?.close().await }).await;
-        let reached = reached.unwrap_or_else(|elapsed| Err(sqlx::Error::Io(elapsed.into())));
-        reached.map_err(|error| self.error("cannot connect", error))?;
+        if self.pool.size() == 0 {
+            let options = self.pool.connect_options();
+            let reached =
+                timeout(CONNECT_TIMEOUT, async { options.connect().await?.close().await }).await;
+            let reached = reached.unwrap_or_else(|elapsed| Err(sqlx::Error::Io(elapsed.into())));
+            reached.map_err(|error| self.error("cannot connect", error))?;
+        }
         self.migrate().await?;
         self.check_rights()
             .await

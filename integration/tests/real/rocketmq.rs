@@ -159,9 +159,10 @@ async fn what_the_java_producer_sends_is_read_and_a_body_that_unpacks_too_far_is
 
     // Only a compressed body is subject to this limit, so the producer did compress it.
     let limited = source(ROCKETMQ, &feed).max_unpacked_bytes(10_000);
-    let reader = limited.subscribe(&feed.name).await.unwrap();
-    assert_eq!(take(&*reader, 1).await[0].envelope, envelopes[1]);
-    reader.close().await;
+    let consumer = onceward::Consumer::builder(&feed.name).source(limited).codec(onceward::Raw);
+    let consumer = consumer.at_least_once(async |_: onceward::Message<onceward::Bytes>| Ok(()));
+    let counts = Running::start(consumer, feed.name.clone()).finish(2).await.counts;
+    assert_eq!((counts.applied, counts.parked), (1, 1));
     let letter = feed.dead_letters(1).await.remove(0);
     assert_eq!(letter.header_text("onceward-reason"), Some("too-large"));
     assert!(

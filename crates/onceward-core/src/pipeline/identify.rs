@@ -14,6 +14,10 @@ use crate::{Id, Reason};
 pub(super) fn identify(delivery: Delivery, id: &Id, settings: &Settings) -> Arrival {
     let replay = Replay::read(&delivery.envelope, &settings.name);
     let round = replay.as_ref().map_or(0, |replay| replay.round);
+    if let Some((reason, error)) = delivery.defect.as_deref() {
+        let identity = Err(Parking::unrun(*reason, error, round));
+        return Arrival { delivery, identity, lane: None };
+    }
     let size = delivery.envelope.body.as_ref().map_or(0, |body| body.len());
     if size > settings.max_body_bytes {
         let error =
