@@ -1,19 +1,21 @@
 //! The flags that every server app takes, and the guarantee that they choose.
 
+use std::path::PathBuf;
+use std::sync::Arc;
 use std::time::Duration;
 
-use anyhow::bail;
+use anyhow::{Context, bail};
 use onceward::sqlx::{MySql, Pool, Postgres, Sqlite};
+use onceward::store::{Cached, DedupStore};
 use onceward::{
-    Consumer, ConsumerBuilder, Id, Inbox, KafkaSource, Lanes, RabbitSource, RedisStore,
-    RocketMqSource, redact_url, shutdown_signal,
+    Consumer, ConsumerBuilder, Handler, Id, Inbox, Input, KafkaSource, Lanes, RabbitSource, RedisStore,
+    RocketMqSource, TransactionalHandler, Tx, redact_url, shutdown_signal,
 };
-use tracing_subscriber::filter::{LevelFilter, Targets};
-use tracing_subscriber::prelude::*;
 
 use crate::books::{self, Books};
 use crate::local;
-use crate::orders::{PlaceOrder, PlaceOrderOn};
+use crate::monitor::{Monitor, log_to_stderr};
+use crate::orders::{Order, PlaceOrder, PlaceOrderOn};
 
 const DEFAULT_CONNECTIONS: u32 = 16;
 /// Lets two processes fit into PostgreSQL's default limit.
@@ -42,27 +44,6 @@ pub struct Brokers {
     pub rocketmq_topic: Option<String>,
 }
 
-impl Brokers {
-    /// Adds a source for each broker that was named.
-    pub fn attach(self, mut consumer: ConsumerBuilder) -> anyhow::Result<ConsumerBuilder> {
-        if self.kafka.is_none() && self.amqp.is_none() && self.rocketmq.is_none() {
-            bail!(
-                "name a broker: --kafka with --topic, --amqp with --queue, or --rocketmq with --rocketmq-topic"
-            );
-        }
-        if let Some((servers, topic)) = self.kafka.zip(self.topic) {
-            consumer = consumer.source(KafkaSource::new(servers).topic(topic));
-        }
-        if let Some((url, queue)) = self.amqp.zip(self.queue) {
-            consumer = consumer.source(RabbitSource::new(url).queue(queue));
-        }
-        if let Some((proxy, topic)) = self.rocketmq.zip(self.rocketmq_topic) {
-            consumer = consumer.source(RocketMqSource::new(proxy).topic(topic));
-        }
-        Ok(consumer)
-    }
-}
-
 /// Where orders are recorded, and how.
 #[derive(clap::Args)]
 pub struct App {
@@ -84,6 +65,18 @@ pub struct App {
     /// How many attempts a message gets before it is parked
     #[arg(long, value_name = "N", default_value_t = 5)]
     pub max_attempts: u32,
+    /// Remember this many finished messages in front of Redis
+    #[arg(long, value_name = "N", requires = "redis")]
+    pub cache: Option<u64>,
+    /// A librdkafka option, such as security.protocol=sasl_ssl; can be repeated
+    #[arg(long, value_name = "NAME=VALUE")]
+    pub kafka_option: Vec<String>,
+    /// Trust this authority for Kafka, amqps:// and rediss://
+    #[arg(long, value_name = "PEM")]
+    pub ca_file: Option<PathBuf>,
+    /// How it is watched.
+    #[command(flatten)]
+    pub monitor: Monitor,
 }
 
 impl App {
@@ -97,6 +90,39 @@ impl App {
             Some(handlers) => consumer.concurrency(handlers as usize),
             None => consumer,
         }
+    }
+
+    /// A consumer of orders from each broker that was named.
+    pub fn consumer_on(&self, brokers: Brokers) -> anyhow::Result<ConsumerBuilder> {
+        let Brokers { kafka, topic, amqp, queue, rocketmq, rocketmq_topic } = brokers;
+        if kafka.is_none() && amqp.is_none() && rocketmq.is_none() {
+            bail!(
+                "name a broker: --kafka with --topic, --amqp with --queue, or --rocketmq with --rocketmq-topic"
+            );
+        }
+        let mut consumer = self.consumer();
+        if let Some((servers, topic)) = kafka.zip(topic) {
+            consumer = consumer.source(self.kafka(servers).topic(topic));
+        }
+        if let Some((url, queue)) = amqp.zip(queue) {
+            consumer = consumer.source(self.rabbitmq(&url)?.queue(queue));
+        }
+        if let Some((proxy, topic)) = rocketmq.zip(rocketmq_topic) {
+            consumer = consumer.source(RocketMqSource::new(proxy).topic(topic));
+        }
+        Ok(consumer)
+    }
+
+    /// A Kafka source with the flags' options.
+    pub fn kafka(&self, servers: String) -> KafkaSource {
+        let ca = self.ca_file.iter().filter_map(|file| Some(("ssl.ca.location", file.to_str()?)));
+        let options = ca.chain(self.kafka_option.iter().map(|option| name_and_value(option)));
+        options.fold(KafkaSource::new(servers), |source, (name, value)| source.option(name, value))
+    }
+
+    /// A RabbitMQ source with the flags' authority.
+    pub fn rabbitmq(&self, url: &str) -> anyhow::Result<RabbitSource> {
+        Ok(self.ca_for(url, "amqps:")?.into_iter().fold(RabbitSource::new(url), RabbitSource::tls_with_ca))
     }
 
     /// The kind of database that `--database` names.
@@ -137,16 +163,44 @@ impl App {
     }
 
     async fn run_on<DB: Books>(&self, consumer: ConsumerBuilder) -> anyhow::Result<()> {
+        let place_order = self.place_order();
+        self.run_with::<DB, _, _>(consumer, place_order, |pool| PlaceOrderOn(place_order, pool)).await
+    }
+
+    /// Runs one of two handlers, as the flags choose the transactional or the leased guarantee.
+    pub async fn run_with<DB: Books, I: Input<Payload = Order>, H: Handler<I>>(
+        &self,
+        consumer: ConsumerBuilder,
+        transactional: impl TransactionalHandler<I, Tx<DB>>,
+        leased: impl FnOnce(Pool<DB>) -> H,
+    ) -> anyhow::Result<()> {
         let shutdown = shutdown_signal();
         let pool = self.pool::<DB>().await?;
         let consumer = match &self.redis {
-            Some(url) => {
-                consumer.leased(RedisStore::new(url), PlaceOrderOn(self.place_order(), pool))
-            }
-            None => consumer.transactional(Inbox::new(pool), self.place_order()),
+            Some(url) => consumer.leased(self.leases(url)?, leased(pool)),
+            None => consumer.transactional(Inbox::new(pool), transactional),
         };
+        self.monitor.watch(&consumer).await?;
         Ok(consumer.run_until(shutdown).await?)
     }
+
+    fn leases(&self, url: &str) -> anyhow::Result<Arc<dyn DedupStore>> {
+        let ca = self.ca_for(url, "rediss:")?;
+        let redis = ca.into_iter().fold(RedisStore::new(url), RedisStore::tls_with_ca);
+        Ok(match self.cache {
+            Some(capacity) => Arc::new(Cached::new(redis, capacity)),
+            None => Arc::new(redis),
+        })
+    }
+
+    fn ca_for(&self, url: &str, scheme: &str) -> anyhow::Result<Option<Vec<u8>>> {
+        let read = |file: &PathBuf| std::fs::read(file).with_context(|| format!("cannot read {}", file.display()));
+        self.ca_file.as_ref().filter(|_| url.starts_with(scheme)).map(read).transpose()
+    }
+}
+
+fn name_and_value(option: &str) -> (&str, &str) {
+    option.split_once('=').unwrap_or((option, ""))
 }
 
 /// A kind of database.
@@ -157,12 +211,4 @@ pub enum Engine {
     MySql,
     /// SQLite.
     Sqlite,
-}
-
-/// Writes the consumer's log to standard error.
-pub fn log_to_stderr() {
-    // lapin logs as errors what the source expects and handles, such as a queue to be created.
-    let filter =
-        Targets::new().with_default(LevelFilter::INFO).with_target("lapin", LevelFilter::OFF);
-    tracing_subscriber::fmt().with_writer(std::io::stderr).finish().with(filter).init();
 }

@@ -2,7 +2,11 @@
 
 #[cfg(feature = "servers")]
 pub mod app;
+#[cfg(feature = "servers")]
+pub mod batch;
 pub mod books;
 #[cfg(feature = "servers")]
 pub mod local;
+#[cfg(feature = "servers")]
+pub mod monitor;
 pub mod orders;

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use onceward::sqlx::{self, Pool};
+use onceward::sqlx::{self, Pool, Transaction};
 use onceward::{Handler, HandlerError, Message, TransactionalHandler, Tx};
 use serde::Deserialize;
 
@@ -28,23 +28,32 @@ pub struct PlaceOrder {
 impl PlaceOrder {
     /// Checks the order, and does the slow work.
     pub async fn prepare(self, order: &Message<Order>) -> Result<OrderEvent<'_>, HandlerError> {
-        if order.quantity < 1 {
-            return Err(HandlerError::permanent("the quantity must be at least 1"));
-        }
+        let event = check(order)?;
+        self.work().await;
+        Ok(event)
+    }
+
+    pub(crate) async fn work(self) {
         if !self.delay.is_zero() {
             tokio::time::sleep(self.delay).await;
         }
-        Ok(OrderEvent {
-            message_id: str::from_utf8(order.id()).map_err(HandlerError::permanent)?,
-            order_id: &order.order_id,
-            product_id: order.product_id,
-            quantity: order.quantity,
-            outcome_unknown: order.outcome_unknown(),
-        })
     }
 }
 
-impl<DB: Books> TransactionalHandler<Order, Tx<DB>> for PlaceOrder {
+pub(crate) fn check(order: &Message<Order>) -> Result<OrderEvent<'_>, HandlerError> {
+    if order.quantity < 1 {
+        return Err(HandlerError::permanent("the quantity must be at least 1"));
+    }
+    Ok(OrderEvent {
+        message_id: str::from_utf8(order.id()).map_err(HandlerError::permanent)?,
+        order_id: &order.order_id,
+        product_id: order.product_id,
+        quantity: order.quantity,
+        outcome_unknown: order.outcome_unknown(),
+    })
+}
+
+impl<DB: Books> TransactionalHandler<Message<Order>, Tx<DB>> for PlaceOrder {
     async fn handle(&self, order: Message<Order>, tx: &mut Tx<DB>) -> Result<(), HandlerError> {
         let event = self.prepare(&order).await?;
         Ok(DB::record(tx.conn(), event).await?)
@@ -54,16 +63,25 @@ impl<DB: Books> TransactionalHandler<Order, Tx<DB>> for PlaceOrder {
 /// The same work under the leased guarantee, in a transaction of the handler's own.
 pub struct PlaceOrderOn<DB: Books>(pub PlaceOrder, pub Pool<DB>);
 
-impl<DB: Books> Handler<Order> for PlaceOrderOn<DB> {
+impl<DB: Books> Handler<Message<Order>> for PlaceOrderOn<DB> {
     async fn handle(&self, order: Message<Order>) -> Result<(), HandlerError> {
         let Self(place_order, pool) = self;
         let event = place_order.prepare(&order).await?;
-        let mut tx = pool.begin_with(DB::BEGIN).await.map_err(HandlerError::dependency_down)?;
-        DB::record(&mut tx, event).await.map_err(|error| match error {
-            sqlx::Error::Database(_) => error.into(),
-            _ => HandlerError::dependency_down(error),
-        })?;
-        // A commit whose answer was lost may have gone through.
-        tx.commit().await.map_err(HandlerError::outcome_unknown)
+        let mut tx = begin(pool).await?;
+        let recorded = DB::record(&mut tx, event).await;
+        commit(tx, recorded).await
     }
+}
+
+pub(crate) async fn begin<DB: Books>(pool: &Pool<DB>) -> Result<Transaction<'static, DB>, HandlerError> {
+    pool.begin_with(DB::BEGIN).await.map_err(HandlerError::dependency_down)
+}
+
+pub(crate) async fn commit<DB: Books>(tx: Transaction<'_, DB>, recorded: sqlx::Result<()>) -> Result<(), HandlerError> {
+    recorded.map_err(|error| match error {
+        sqlx::Error::Database(_) | sqlx::Error::InvalidArgument(_) => error.into(),
+        _ => HandlerError::dependency_down(error),
+    })?;
+    // A commit whose answer was lost may have gone through.
+    tx.commit().await.map_err(HandlerError::outcome_unknown)
 }

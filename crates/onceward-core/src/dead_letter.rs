@@ -1,12 +1,15 @@
 use std::fmt;
 use std::time::{SystemTime, UNIX_EPOCH};
 
+use uuid::Uuid;
+
 use crate::source::Delivery;
 use crate::{Envelope, Key};
 
 const PREFIX: &str = "onceward-";
 const CONSUMER: &str = "onceward-consumer";
 const KEY: &str = "onceward-key";
+pub(crate) const LETTER: &str = "onceward-letter";
 const ROUND: &str = "onceward-round";
 const OUTCOME_UNKNOWN: &str = "onceward-outcome-unknown";
 const ORIGIN: [&str; 4] =
@@ -114,6 +117,7 @@ pub struct DeadLetter {
     key: Option<Key>,
     parking: Parking,
     parked_at: SystemTime,
+    id: Uuid,
 }
 
 impl DeadLetter {
@@ -123,7 +127,8 @@ impl DeadLetter {
         key: Option<Key>,
         parking: Parking,
     ) -> Self {
-        Self { delivery, consumer: consumer.to_owned(), key, parking, parked_at: SystemTime::now() }
+        let (parked_at, id) = (SystemTime::now(), Uuid::new_v4());
+ Self { delivery, consumer: consumer.to_owned(), key, parking, parked_at, id }
     }
 
     /// A letter for a delivery that never reached a handler, for testing a source.
@@ -175,6 +180,7 @@ impl DeadLetter {
         }
         let origin = ORIGIN.into_iter().zip(self.first_origin());
         headers.extend(origin.filter_map(|(name, value)| Some((name, value?))));
+        headers.push((LETTER, self.id.simple().to_string()));
         headers
     }
 

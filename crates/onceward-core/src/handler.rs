@@ -1,72 +1,121 @@
 use std::any::Any;
 use std::time::Duration;
-use std::{fmt, iter};
+use std::{fmt, iter, slice};
 
 use crate::{BoxError, Message};
 
-/// Handles messages of type `T` under the leased, at-least-once or at-most-once guarantee.
+/// What a handler takes: one `Message<T>`, or a batch of them as `Vec<Message<T>>`.
+///
+/// A batch has the new messages that were waiting, in lane order, with no duplicates. If it fails it
+/// is halved, at no cost in attempts, until the message that is to blame stands alone.
+#[diagnostic::on_unimplemented(
+    message = "a handler cannot take a `{Self}`",
+    note = "take a `Message<T>`, or a `Vec<Message<T>>` for a batch"
+)]
+pub trait Input: sealed::Sealed + Sized + Send + 'static {
+    /// What each body is decoded to.
+    type Payload: Send + 'static;
+
+    #[doc(hidden)]
+    const IS_BATCH: bool;
+
+    #[doc(hidden)]
+    fn gather<E>(call: impl Iterator<Item = Result<Message<Self::Payload>, E>>) -> Result<Self, E>;
+
+    #[doc(hidden)]
+    fn messages(&self) -> &[Message<Self::Payload>];
+}
+
+mod sealed {
+    pub trait Sealed {}
+
+    impl<T> Sealed for crate::Message<T> {}
+    impl<T> Sealed for Vec<crate::Message<T>> {}
+}
+
+impl<T: Send + 'static> Input for Message<T> {
+    type Payload = T;
+
+    const IS_BATCH: bool = false;
+
+    fn gather<E>(mut call: impl Iterator<Item = Result<Self, E>>) -> Result<Self, E> {
+        call.next().expect("a call has a message")
+    }
+
+    fn messages(&self) -> &[Self] {
+        slice::from_ref(self)
+    }
+}
+
+impl<T: Send + 'static> Input for Vec<Message<T>> {
+    type Payload = T;
+
+    const IS_BATCH: bool = true;
+
+    fn gather<E>(call: impl Iterator<Item = Result<Message<T>, E>>) -> Result<Self, E> {
+        call.collect()
+    }
+
+    fn messages(&self) -> &[Message<T>] {
+        self
+    }
+}
+
+/// Handles an [`Input`] under the leased, at-least-once or at-most-once guarantee.
 ///
 /// Async functions and closures are handlers. Implement it on a struct to hold state.
 #[diagnostic::on_unimplemented(
     message = "`{Self}` is not a handler",
     note = "write it as `async fn handle(message: Message<T>) -> Result<(), HandlerError>`"
 )]
-pub trait Handler<T>: Send + Sync + 'static {
-    /// Has the message's effect. The future is dropped at the time-out or when the lease is lost.
-    fn handle(&self, message: Message<T>) -> impl Future<Output = Result<(), HandlerError>> + Send;
+pub trait Handler<I>: Send + Sync + 'static {
+    /// Has the effect. The future is dropped at the time-out or when the lease is lost.
+    fn handle(&self, input: I) -> impl Future<Output = Result<(), HandlerError>> + Send;
 }
 
-impl<T, F, Fut> Handler<T> for F
+impl<I, F, Fut> Handler<I> for F
 where
-    F: FnOnce(Message<T>) -> Fut + Clone + Send + Sync + 'static,
+    F: FnOnce(I) -> Fut + Clone + Send + Sync + 'static,
     Fut: Future<Output = Result<(), HandlerError>> + Send,
 {
-    fn handle(&self, message: Message<T>) -> impl Future<Output = Result<(), HandlerError>> + Send {
-        self.clone()(message)
+    fn handle(&self, input: I) -> impl Future<Output = Result<(), HandlerError>> + Send {
+        self.clone()(input)
     }
 }
 
-/// Handles messages of type `T` inside a database transaction of type `Tx`.
+/// Handles an [`Input`] inside a database transaction of type `Tx`.
 ///
 /// Async functions and closures are handlers. Implement it on a struct to hold state.
 #[diagnostic::on_unimplemented(
     message = "`{Self}` is not a transactional handler",
     note = "write it as `async fn handle(message: Message<T>, tx: &mut {Tx}) -> Result<(), HandlerError>`"
 )]
-pub trait TransactionalHandler<T, Tx>: Send + Sync + 'static {
-    /// Has the message's effect through `tx`, which it must neither commit nor roll back.
+pub trait TransactionalHandler<I, Tx>: Send + Sync + 'static {
+    /// Has the effect through `tx`, which it must neither commit nor roll back.
     ///
     /// It can run again after it succeeded, when a message that shared the transaction failed.
-    fn handle(
-        &self,
-        message: Message<T>,
-        tx: &mut Tx,
-    ) -> impl Future<Output = Result<(), HandlerError>> + Send;
+    fn handle(&self, input: I, tx: &mut Tx) -> impl Future<Output = Result<(), HandlerError>> + Send;
 }
 
 /// Names a borrowing function's future, which `AsyncFn` cannot yet require to be `Send`.
-pub trait BorrowingFn<'a, T, Tx: 'a>: FnOnce(Message<T>, &'a mut Tx) -> Self::Future {
+pub trait BorrowingFn<'a, I, Tx: 'a>: FnOnce(I, &'a mut Tx) -> Self::Future {
     type Future: Future<Output = Result<(), HandlerError>> + Send;
 }
 
-impl<'a, T, Tx: 'a, F, Fut> BorrowingFn<'a, T, Tx> for F
+impl<'a, I, Tx: 'a, F, Fut> BorrowingFn<'a, I, Tx> for F
 where
-    F: FnOnce(Message<T>, &'a mut Tx) -> Fut,
+    F: FnOnce(I, &'a mut Tx) -> Fut,
     Fut: Future<Output = Result<(), HandlerError>> + Send,
 {
     type Future = Fut;
 }
 
-impl<T, Tx: 'static, F> TransactionalHandler<T, Tx> for F
+impl<I, Tx: 'static, F> TransactionalHandler<I, Tx> for F
 where
-    F: for<'a> BorrowingFn<'a, T, Tx> + Clone + Send + Sync + 'static,
+    F: for<'a> BorrowingFn<'a, I, Tx> + Clone + Send + Sync + 'static,
 {
-    fn handle(
-        &self,
-        message: Message<T>,
-        tx: &mut Tx,
-    ) -> impl Future<Output = Result<(), HandlerError>> + Send {
-        self.clone()(message, tx)
+    fn handle(&self, input: I, tx: &mut Tx) -> impl Future<Output = Result<(), HandlerError>> + Send {
+        self.clone()(input, tx)
     }
 }
 

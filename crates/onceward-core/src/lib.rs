@@ -17,7 +17,10 @@ mod message_ids;
 mod pipeline;
 mod publisher;
 mod scheduler;
+mod telemetry;
 
+#[doc(hidden)]
+pub mod admin;
 pub mod memory;
 pub mod source;
 pub mod store;
@@ -27,13 +30,13 @@ pub use bytes::Bytes;
 
 pub use crate::codec::{Codec, Json, Raw};
 pub use crate::consumer::{
-    Consumer, ConsumerBuilder, Counts, Handle, Problem, Status, shutdown_signal,
+    Consumer, ConsumerBuilder, Counts, Handle, Oldest, Problem, Status, Wait, shutdown_signal,
 };
 pub use crate::dead_letter::{DeadLetter, Reason};
 pub use crate::envelope::{Envelope, Header, HeaderValue};
 pub use crate::error::{BoxError, Error, redact_url};
 pub use crate::guarantee::{Once, Turn, run_once};
-pub use crate::handler::{Handler, HandlerError, TransactionalHandler};
+pub use crate::handler::{Handler, HandlerError, Input, TransactionalHandler};
 pub use crate::identity::{CloudEvents, Content, DebeziumOutbox, Id, IdType, Key, Lanes};
 pub use crate::message::Message;
 pub use crate::message_ids::MessageIds;

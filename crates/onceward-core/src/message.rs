@@ -70,6 +70,10 @@ impl<T> Message<T> {
         Self { outcome_unknown, fencing_token, ..self.after(tally.attempts()) }
     }
 
+    pub(crate) fn arrival(&self) -> &Arc<Arrival> {
+        &self.arrival
+    }
+
     /// The id that the producer gave. A number is its digits.
     pub fn id(&self) -> &[u8] {
         &self.identity.id
@@ -92,7 +96,8 @@ impl<T> Message<T> {
     }
 
     /// Under the leased guarantee: whether an earlier attempt was cut off by a crash, panic,
-    /// time-out or lost lease, and so may have had its effect. Check before you repeat it.
+    /// time-out or lost lease, or was in a batch that failed, and so may have had its effect.
+    /// Check before you repeat it.
     pub fn outcome_unknown(&self) -> bool {
         self.outcome_unknown
     }

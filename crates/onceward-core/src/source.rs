@@ -75,6 +75,12 @@ pub trait Subscription: Send + Sync + 'static {
         let _ = (stream, paused);
     }
 
+    /// How many messages of its partitions or queue are not yet settled, if the broker can tell. It
+    /// is asked every 5 s.
+    async fn lag(&self) -> Option<u64> {
+        None
+    }
+
     /// Flushes what was settled and gives the rest back to the broker. It may be cut short.
     async fn close(&self);
 }

@@ -2,10 +2,12 @@
 
 mod assignment;
 mod committer;
+mod dead_letters;
 mod membership;
 mod offsets;
 mod options;
 mod poller;
+mod positions;
 mod producer;
 mod publisher;
 mod record;

@@ -130,6 +130,13 @@ impl Options {
         config
     }
 
+    /// For a client that reads a group's offsets, or partitions that it assigns itself, and commits nothing.
+    pub(crate) fn observer(&self, group: &str) -> ClientConfig {
+        let mut config = self.over([("group.id", group), ("enable.partition.eof", "true")]);
+        config.set("enable.auto.commit", "false").set("auto.offset.reset", "earliest");
+        config
+    }
+
     fn over<'a>(&self, defaults: impl IntoIterator<Item = (&'a str, &'a str)>) -> ClientConfig {
         let mut config = ClientConfig::new();
         config.set("bootstrap.servers", &self.servers);

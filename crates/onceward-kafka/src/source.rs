@@ -11,6 +11,7 @@ use tokio_util::sync::CancellationToken;
 use crate::assignment::Shared;
 use crate::options::Options;
 use crate::poller::{Plan, Poller};
+use crate::positions::LagMeter;
 use crate::producer::Producer;
 use crate::topics::Topics;
 
@@ -73,6 +74,10 @@ impl KafkaSource {
         Self { handover_timeout: limit, ..self }
     }
 
+    pub(crate) fn dead_letter_topic_of(&self, consumer: &str) -> String {
+        self.dead_letter_topic.clone().unwrap_or_else(|| format!("{consumer}.dlq"))
+    }
+
     fn connect(
         self,
         consumer: &str,
@@ -94,8 +99,7 @@ impl KafkaSource {
         shared: Arc<Shared>,
         is_transactional: bool,
     ) -> Result<Box<dyn Subscription>, Error> {
-        let dead_letter_topic =
-            self.dead_letter_topic.clone().unwrap_or_else(|| format!("{consumer}.dlq"));
+        let dead_letter_topic = self.dead_letter_topic_of(consumer);
         if self.topics.is_empty() {
             return Err(Error::config("the Kafka source has no topic; add one with `.topic(…)`"));
         }
@@ -106,8 +110,8 @@ impl KafkaSource {
         }
         self.options.check()?;
         let dead_letters = (!is_transactional).then(|| Producer::new(&self.options)).transpose()?;
-        let member =
-            Member { shared, left: CancellationToken::new(), dead_letters, dead_letter_topic };
+        let (left, lag) = (CancellationToken::new(), LagMeter::new(&self.options)?);
+        let member = Member { shared, left, dead_letters, dead_letter_topic, lag };
 
         let (source, consumer, topic) =
             (self.clone(), consumer.to_owned(), member.dead_letter_topic.clone());
@@ -150,6 +154,7 @@ struct Member {
     /// `None` under a transaction, where a letter commits with its offset as any output does.
     dead_letters: Option<Producer>,
     dead_letter_topic: String,
+    lag: LagMeter,
 }
 
 #[async_trait]
@@ -193,6 +198,10 @@ impl Subscription for Member {
             partition.is_held_back = paused;
         }
         self.shared.filled.notify_one();
+    }
+
+    async fn lag(&self) -> Option<u64> {
+        self.lag.measure(&self.shared).await
     }
 
     async fn close(&self) {

@@ -6,11 +6,12 @@ use onceward_core::Error;
 use rdkafka::admin::{AdminClient, AdminOptions, NewTopic, TopicReplication};
 use rdkafka::consumer::{BaseConsumer, Consumer};
 use rdkafka::error::RDKafkaErrorCode;
+use rdkafka::metadata::Metadata;
 use tokio::runtime::Handle;
 
 use crate::options::{Complaints, LARGEST_RECORD, Options};
 
-const START_TIMEOUT: Duration = Duration::from_secs(10);
+pub(crate) const START_TIMEOUT: Duration = Duration::from_secs(10);
 const BROKER_DEFAULT: i32 = -1;
 
 pub(crate) fn check_name(topic: &str) -> Result<(), Error> {
@@ -21,6 +22,17 @@ pub(crate) fn check_name(topic: &str) -> Result<(), Error> {
     Err(Error::config(format!(
         "{topic:?} cannot be a Kafka topic; use up to 249 letters, digits, dots, hyphens and underscores"
     )))
+}
+
+/// Runs blocking calls off the runtime's threads.
+pub(crate) async fn with_topics<R: Send + 'static>(
+    options: &Options,
+    ask: impl FnOnce(&Topics<'_>) -> Result<R, Error> + Send + 'static,
+) -> Result<R, Error> {
+    options.check()?;
+    let own = options.clone();
+    let answer = tokio::task::spawn_blocking(move || ask(&Topics::new(&own)?)).await;
+    answer.map_err(|error| options.error("lost its thread", error))?
 }
 
 pub(crate) struct Topics<'a> {
@@ -80,13 +92,24 @@ impl<'a> Topics<'a> {
         Ok(())
     }
 
-    fn exists(&self, topic: &str) -> Result<bool, Error> {
-        check_name(topic)?;
-        let metadata = self.client.fetch_metadata(Some(topic), START_TIMEOUT).map_err(|error| {
+    /// About one topic, or all.
+    pub(crate) fn metadata(&self, topic: Option<&str>) -> Result<Metadata, Error> {
+        self.client.fetch_metadata(topic, START_TIMEOUT).map_err(|error| {
             while self.client.poll(Duration::from_millis(10)).is_some() {}
             let cause = self.client.context().latest().unwrap_or_else(|| error.to_string());
             self.options.error("cannot be reached", cause)
-        })?;
+        })
+    }
+
+    /// The first offset of a partition, and the one after its last.
+    pub(crate) fn bounds(&self, topic: &str, partition: i32) -> Result<(i64, i64), Error> {
+        let bounds = self.client.fetch_watermarks(topic, partition, START_TIMEOUT);
+        bounds.map_err(|error| self.options.error(&format!("gave no offsets for {topic:?}"), error))
+    }
+
+    pub(crate) fn exists(&self, topic: &str) -> Result<bool, Error> {
+        check_name(topic)?;
+        let metadata = self.metadata(Some(topic))?;
         match metadata.topics().first().and_then(|topic| topic.error()).map(RDKafkaErrorCode::from)
         {
             None | Some(RDKafkaErrorCode::LeaderNotAvailable) => Ok(true),

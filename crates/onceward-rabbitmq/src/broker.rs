@@ -3,8 +3,9 @@
 use std::fmt;
 use std::time::Duration;
 
+use lapin::tcp::OwnedTLSConfig;
 use lapin::types::ShortString;
-use lapin::uri::AMQPUri;
+use lapin::uri::{AMQPScheme, AMQPUri};
 use lapin::{Connection, ConnectionProperties};
 use onceward_core::{BoxError, Error, redact_url};
 use tokio::time::timeout;
@@ -17,11 +18,18 @@ const HEARTBEAT_SECONDS: u16 = 10;
 #[derive(Clone)]
 pub(crate) struct Broker {
     url: String,
+    /// As PEM.
+    ca: Option<String>,
 }
 
 impl Broker {
     pub(crate) fn new(url: String) -> Self {
-        Self { url }
+        Self { url, ca: None }
+    }
+
+    #[cfg(feature = "tls")]
+    pub(crate) fn with_ca(self, pem: &[u8]) -> Self {
+        Self { ca: Some(String::from_utf8_lossy(pem).into_owned()), ..self }
     }
 
     pub(crate) async fn connect(&self, purpose: &str) -> Result<Connection, Error> {
@@ -31,13 +39,27 @@ impl Broker {
                 "{self:?} is no AMQP URL; write it as amqp://user:password@host:5672/vhost"
             ))
         })?;
+        match uri.scheme {
+            // The client would fall back to plain text.
+            AMQPScheme::AMQPS if cfg!(not(feature = "tls")) => {
+                return Err(Error::config(format!("{self:?} needs TLS; turn on the feature `tls`")));
+            }
+            AMQPScheme::AMQP if self.ca.is_some() => {
+                return Err(Error::config(format!("{self:?} has a CA but no TLS; write amqps://")));
+            }
+            _ => {}
+        }
         uri.query.heartbeat.get_or_insert(HEARTBEAT_SECONDS);
         if uri.vhost.is_empty() {
             "/".clone_into(&mut uri.vhost);
         }
         let properties = ConnectionProperties::default().with_connection_name(purpose.into());
-        self.within(SETUP_TIMEOUT, "cannot be reached", Connection::connect_uri(uri, properties))
-            .await
+        let tls = OwnedTLSConfig { identity: None, cert_chain: self.ca.clone() };
+        let connect = async {
+            let runtime = lapin::runtime::default_runtime()?;
+            Connection::connect_uri_with_config(uri, properties, tls, runtime).await
+        };
+        self.within(SETUP_TIMEOUT, "cannot be reached", connect).await
     }
 
     pub(crate) async fn within<T>(

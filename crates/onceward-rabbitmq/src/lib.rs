@@ -1,8 +1,10 @@
 //! A RabbitMQ source and publisher, on lapin.
 
 mod broker;
+mod dead_letters;
 mod properties;
 mod publisher;
+mod queues;
 mod session;
 mod source;
 mod subscription;

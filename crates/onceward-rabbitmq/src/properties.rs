@@ -14,6 +14,7 @@ const KEY: &str = "message_key";
 /// Other brokers carry the content type as this header.
 const CONTENT_TYPE: &str = "content-type";
 pub(crate) const DELIVERY_COUNT: &str = "x-delivery-count";
+const ACQUIRED_COUNT: &str = "x-acquired-count";
 const PERSISTENT: u8 = 2;
 
 /// What a delivery had that an envelope has no place for, kept for its dead letter.
@@ -119,6 +120,13 @@ pub(crate) fn of_letter(letter: &DeadLetter, native: &Native, frame_max: usize) 
         }
     }
     kept.with_headers(headers.into())
+}
+
+/// A letter's properties, without what reading it has added.
+pub(crate) fn of_replay(letter: &BasicProperties) -> BasicProperties {
+    let mut headers = letter.headers().as_ref().map(|table| table.inner().clone()).unwrap_or_default();
+    headers.retain(|name, _| ![DELIVERY_COUNT, ACQUIRED_COUNT].contains(&name.as_str()));
+    letter.clone().with_headers(headers.into())
 }
 
 /// lapin can set a property but not clear one.

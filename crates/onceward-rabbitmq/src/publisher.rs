@@ -52,6 +52,13 @@ impl RabbitPublisher {
         Self { broker, exchange: String::new(), ids: MessageIds::default(), line: Arc::default() }
     }
 
+    /// Trusts the certificates in this PEM text, beside the system's. The URL must be `amqps://`.
+    #[cfg(feature = "tls")]
+    #[must_use]
+    pub fn tls_with_ca(self, pem: impl AsRef<[u8]>) -> Self {
+        Self { broker: self.broker.with_ca(pem.as_ref()), ..self }
+    }
+
     /// Sends through this exchange instead of the default one.
     #[must_use]
     pub fn exchange(self, exchange: impl Into<String>) -> Self {

@@ -5,17 +5,17 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use futures_util::future::join_all;
 use lapin::options::{
-    BasicAckOptions, BasicCancelOptions, BasicConsumeOptions, BasicQosOptions, QueueDeclareOptions,
+    BasicAckOptions, BasicCancelOptions, BasicConsumeOptions, BasicQosOptions,
 };
-use lapin::protocol::{AMQPErrorKind, AMQPSoftError};
-use lapin::types::{AMQPValue, FieldTable, ShortString};
-use lapin::{Channel, Connection, Consumer, ErrorKind};
+use lapin::types::{FieldTable, ShortString};
+use lapin::{Channel, Connection, Consumer};
 use onceward_core::Error;
 
 use crate::broker::{Broker, SETUP_TIMEOUT};
 use crate::properties::Native;
+use crate::queues::{declare_if_missing, look_up};
 
-const NORMAL_CLOSE: u16 = 200;
+pub(crate) const NORMAL_CLOSE: u16 = 200;
 
 /// What each session of a subscription is opened with.
 pub(crate) struct Plan {
@@ -43,7 +43,7 @@ impl Session {
         let unreadable = format!("cannot deliver from the queue {:?}", queue.as_str());
         let find = async {
             let channel = connection.create_channel().await?;
-            look_up(&channel, queue).await.map(|()| channel)
+            look_up(&channel, queue).await.map(|_| channel)
         };
         let channel = broker.within(SETUP_TIMEOUT, &unreadable, find).await?;
 
@@ -89,6 +89,11 @@ impl Session {
         self.connection.configuration().frame_max() as usize
     }
 
+    pub(crate) async fn lag(&self) -> Option<u64> {
+        let ready = look_up(&self.channel, &self.deliveries.queue()).await.ok()?;
+        Some(u64::from(ready) + self.unacked().len() as u64)
+    }
+
     /// One ack covers the finished prefix. Tags past an unfinished one are acked singly, or they
     /// would use up the prefetch.
     pub(crate) async fn ack(&self, mut tags: Vec<u64>) {
@@ -124,31 +129,3 @@ impl Session {
     }
 }
 
-async fn look_up(channel: &Channel, queue: &ShortString) -> lapin::Result<()> {
-    let passive = QueueDeclareOptions { passive: true, ..QueueDeclareOptions::default() };
-    channel.queue_declare(queue.clone(), passive, FieldTable::default()).await.map(drop)
-}
-
-/// A queue that exists is used as it is. A new one has no delivery limit, so that reading dead
-/// letters never wears them out.
-async fn declare_if_missing(connection: &Connection, queue: &ShortString) -> lapin::Result<()> {
-    let is_missing = |error: &lapin::Error| {
-        matches!(error.kind(), ErrorKind::ProtocolError(error)
-            if *error.kind() == AMQPErrorKind::Soft(AMQPSoftError::NOTFOUND))
-    };
-    match look_up(&connection.create_channel().await?, queue).await {
-        Err(error) if is_missing(&error) => {}
-        found => return found,
-    }
-    let mut arguments = FieldTable::default();
-    arguments.insert("x-queue-type".into(), AMQPValue::LongString("quorum".into()));
-    arguments.insert("x-delivery-limit".into(), AMQPValue::LongInt(-1));
-    let durable = QueueDeclareOptions { durable: true, ..QueueDeclareOptions::default() };
-    // The failed look-up closed its channel.
-    connection
-        .create_channel()
-        .await?
-        .queue_declare(queue.clone(), durable, arguments)
-        .await
-        .map(drop)
-}

@@ -4,8 +4,8 @@ use async_trait::async_trait;
 use onceward_core::Error;
 use onceward_core::source::{MessageSource, Subscription};
 
-use crate::broker::{Broker, short};
-use crate::session::Plan;
+use crate::broker::{Broker, SETUP_TIMEOUT, short};
+use crate::session::{NORMAL_CLOSE, Plan};
 use crate::subscription::Reader;
 
 /// Reads one RabbitMQ queue, classic or quorum, which must exist. Your topology is left as it is.
@@ -16,7 +16,7 @@ use crate::subscription::Reader;
 #[derive(Clone, Debug)]
 #[must_use]
 pub struct RabbitSource {
-    broker: Broker,
+    pub(crate) broker: Broker,
     queue: String,
     dead_letter_queue: Option<String>,
     prefetch: u16,
@@ -33,6 +33,12 @@ impl RabbitSource {
             prefetch: 1_000,
             ack_timeout: Duration::from_mins(30),
         }
+    }
+
+    /// Trusts the certificates in this PEM text, beside the system's. The URL must be `amqps://`.
+    #[cfg(feature = "tls")]
+    pub fn tls_with_ca(self, pem: impl AsRef<[u8]>) -> Self {
+        Self { broker: self.broker.with_ca(pem.as_ref()), ..self }
     }
 
     /// Sets the queue. To read several, add a source for each.
@@ -58,13 +64,22 @@ impl RabbitSource {
     pub fn ack_timeout(self, limit: Duration) -> Self {
         Self { ack_timeout: limit, ..self }
     }
+
+    pub(crate) fn dead_letter_queue_of(&self, consumer: &str) -> String {
+        self.dead_letter_queue.clone().unwrap_or_else(|| format!("{consumer}.dlq"))
+    }
+
+    #[doc(hidden)]
+    pub async fn reach(&self) -> Result<(), Error> {
+        let connection = self.broker.connect("onceward doctor").await?;
+        self.broker.within(SETUP_TIMEOUT, "failed", connection.close(NORMAL_CLOSE, "".into())).await
+    }
 }
 
 #[async_trait]
 impl MessageSource for RabbitSource {
     async fn subscribe(&self, consumer: &str) -> Result<Box<dyn Subscription>, Error> {
-        let dead_letter_queue =
-            self.dead_letter_queue.clone().unwrap_or_else(|| format!("{consumer}.dlq"));
+        let dead_letter_queue = self.dead_letter_queue_of(consumer);
         let refusal = if self.queue.is_empty() || dead_letter_queue.is_empty() {
             "the RabbitMQ source has no queue; set one with `.queue(…)`"
         } else if self.queue == dead_letter_queue {

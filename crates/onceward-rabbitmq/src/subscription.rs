@@ -197,6 +197,10 @@ impl Subscription for Reader {
         self.dead_letters.send(parcels.collect()).await
     }
 
+    async fn lag(&self) -> Option<u64> {
+        self.shared.session().lag().await
+    }
+
     async fn close(&self) {
         self.pump.abort();
         self.shared.session().close().await;

@@ -7,7 +7,8 @@ use onceward_core::{Error, Key};
 use redis::{FromRedisValue, Script};
 use sha2::{Digest, Sha256};
 
-use crate::{RedisStore, format};
+use crate::RedisStore;
+use crate::format::{self, Request};
 
 static SCRIPT: LazyLock<Script> =
     LazyLock::new(|| Script::new(concat!(include_str!("records.lua"), include_str!("bloom.lua"))));
@@ -80,13 +81,11 @@ impl BloomStore {
         (format!("{}:{shard}", self.prefix), bits.collect())
     }
 
-    async fn run<A: FromRedisValue>(&self, requests: Vec<(&Key, String)>) -> Result<Vec<A>, Error> {
+    async fn run<A: FromRedisValue>(&self, requests: Vec<Request<'_>>) -> Result<Vec<A>, Error> {
         let (shards, bits): (Vec<_>, Vec<_>) =
-            requests.iter().map(|(key, _)| self.place(key)).unzip();
+            requests.iter().map(|request| self.place(&request.claim.key)).unzip();
         let mut call = SCRIPT.prepare_invoke();
-        for (key, request) in requests {
-            call.key(format::redis_key(key)).arg(request);
-        }
+        format::add_requests(&mut call, &requests);
         call.arg(shards).arg(bits).arg(format!("{SLOTS} {WINDOWS} {} {BITS}", self.ids_per_filter));
         Ok(self.redis.invoke(&[call]).await?.into_iter().flatten().collect())
     }
@@ -99,13 +98,14 @@ impl DedupStore for BloomStore {
     }
 
     async fn claim(&self, claims: &[Claim]) -> Result<Vec<Claimed>, Error> {
-        let requests = claims.iter().map(|claim| (&claim.key, format::claim_request(claim)));
-        self.redis.read_claimed(&self.run(requests.collect()).await?)
+        self.redis.read_claimed(&self.run(claims.iter().map(Request::claim).collect()).await?)
     }
 
     async fn update(&self, updates: &[Update]) -> Result<Vec<bool>, Error> {
-        let requests =
-            updates.iter().map(|update| (&update.claim.key, format::update_request(update)));
-        self.run(requests.collect()).await
+        self.run(updates.iter().map(Request::update).collect()).await
+    }
+
+    async fn sweep(&self) -> Result<bool, Error> {
+        self.redis.sweep().await
     }
 }

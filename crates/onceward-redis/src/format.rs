@@ -1,75 +1,140 @@
-//! The script's requests and answers. `records.lua` describes both.
+//! The script's requests and answers, and the stored records. `records.lua` describes them.
+
+use std::fmt;
 
 use onceward_core::Key;
-use onceward_core::store::{Change, Claim, Claimed, Tally, Update};
+use onceward_core::store::{Change, Claim, Claimed, Record, State, Tally, Update};
+use redis::{ScriptInvocation, Value};
 
 /// The 1 is the version of the stored format.
-const PREFIX: &str = "ow1:";
+pub(crate) const PREFIX: &str = "ow1:";
+const STATES: [(State, &str); 4] =
+    [(State::Open, "open"), (State::Held, "held"), (State::Done, "done"), (State::Parked, "parked")];
 
 pub(crate) fn redis_key(key: &Key) -> String {
     [PREFIX, key.as_str()].concat()
 }
 
-pub(crate) fn claim_request(claim: &Claim) -> String {
-    request("claim", claim, claim.alone, None)
+#[derive(Clone, Copy)]
+pub(crate) struct Request<'a> {
+    pub(crate) claim: &'a Claim,
+    verb: &'static str,
+    flag: bool,
+    failure: Option<&'a str>,
 }
 
-pub(crate) fn update_request(Update { claim, change, .. }: &Update) -> String {
-    match change {
-        Change::Renew => request("renew", claim, claim.alone, None),
-        Change::Release { failure, outcome_unknown } => {
-            request("release", claim, *outcome_unknown, failure.as_deref())
-        }
-        Change::Complete => request("complete", claim, false, None),
-        Change::Park => request("park", claim, false, None),
+impl<'a> Request<'a> {
+    pub(crate) fn claim(claim: &'a Claim) -> Self {
+        Self { claim, verb: "claim", flag: claim.alone, failure: None }
+    }
+
+    pub(crate) fn update(Update { claim, change, .. }: &'a Update) -> Self {
+        let (verb, flag, failure) = match change {
+            Change::Renew => ("renew", claim.alone, None),
+            Change::Release { failure, outcome_unknown } => ("release", *outcome_unknown, failure.as_deref()),
+            Change::Doubt => ("doubt", false, None),
+            Change::Complete => ("complete", false, None),
+            Change::Park => ("park", false, None),
+        };
+        Self { claim, verb, flag, failure }
+    }
+
+    fn apart_from_key(&self) -> impl PartialEq + use<'a> {
+        let Claim { owner, fingerprint, lease, retention, round, .. } = self.claim;
+        (self.verb, self.flag, self.failure, owner, fingerprint, lease, retention, round)
     }
 }
 
-fn request(verb: &str, claim: &Claim, flag: bool, failure: Option<&str>) -> String {
-    format!(
-        "{verb} {} {} {} {} {} {} {}{}",
-        claim.owner,
-        claim.fingerprint.as_deref().unwrap_or("-"),
-        claim.lease.as_millis(),
-        claim.retention.as_millis(),
-        claim.round,
-        u8::from(flag),
-        if failure.is_some() { "!" } else { "" },
-        failure.unwrap_or_default(),
-    )
+impl fmt::Display for Request<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Self { claim, verb, flag, failure } = self;
+        write!(
+            f,
+            "{verb} {} {} {} {} {} {} {}",
+            claim.owner,
+            claim.fingerprint.as_deref().unwrap_or("-"),
+            claim.lease.as_millis(),
+            claim.retention.as_millis(),
+            claim.round,
+            u8::from(*flag),
+            marked(*failure),
+        )
+    }
 }
 
-pub(crate) fn claimed(answer: &str) -> Option<Claimed> {
-    let fields: Vec<_> = answer.splitn(12, ' ').collect();
-    let (state, token, counts, last_error) = match fields[..] {
-        ["busy"] => return Some(Claimed::Busy),
-        ["conflict"] => return Some(Claimed::Conflict),
-        ["done", ..] => return Some(Claimed::Done),
-        [
-            state,
-            _,
-            _,
-            _,
-            token,
-            _,
-            round,
-            failures,
-            interruptions,
-            crashes,
-            unknown,
-            last_error,
-        ] => (state, token, [round, failures, interruptions, crashes, unknown], last_error),
+pub(crate) fn add_requests(call: &mut ScriptInvocation<'_>, requests: &[Request<'_>]) {
+    let mut before = None;
+    for request in requests {
+        call.key(redis_key(&request.claim.key));
+        if before.replace(request.apart_from_key()) == before {
+            call.arg("");
+        } else {
+            call.arg(request.to_string());
+        }
+    }
+}
+
+fn marked(error: Option<&str>) -> String {
+    error.map(|error| format!("!{error}")).unwrap_or_default()
+}
+
+pub(crate) fn claimed(answer: &Value) -> Option<Claimed> {
+    let record = match answer {
+        Value::Int(token) => {
+            let fencing_token = Some(token.unsigned_abs());
+            return Some(Claimed::Acquired { tally: Tally::default(), fencing_token });
+        }
+        Value::BulkString(text) => match &text[..] {
+            b"busy" => return Some(Claimed::Busy),
+            b"conflict" => return Some(Claimed::Conflict),
+            b"done" => return Some(Claimed::Done),
+            stored => read_record(str::from_utf8(stored).ok()?)?,
+        },
         _ => return None,
     };
-    let [round, failures, interruptions, crashes, unknown] = counts.map(|count| count.parse().ok());
-    let mut tally = Tally::default();
-    (tally.round, tally.failures) = (round?, failures?);
-    (tally.interruptions, tally.crashes) = (interruptions?, crashes?);
-    tally.outcome_unknown = unknown? == 1;
-    tally.last_error = last_error.strip_prefix('!').map(str::to_owned);
+    let Record { state, tally, fencing_token, .. } = record;
     match state {
-        "held" => Some(Claimed::Acquired { tally, fencing_token: Some(token.parse().ok()?) }),
-        "parked" => Some(Claimed::Parked(tally)),
-        _ => None,
+        State::Held => Some(Claimed::Acquired { tally, fencing_token: Some(fencing_token) }),
+        State::Parked => Some(Claimed::Parked(tally)),
+        State::Done => Some(Claimed::Done),
+        State::Open => None,
     }
+}
+
+/// All but the expiry, which is the key's own.
+pub(crate) fn read_record(stored: &str) -> Option<Record> {
+    let (mut fields, mut record) = (stored.splitn(12, ' '), Record::default());
+    let state = fields.next()?;
+    record.state = STATES.iter().find(|(_, name)| *name == state)?.0;
+    record.owner = Some(fields.next()?.to_owned().try_into().ok()?);
+    record.fingerprint = Some(fields.next()?).filter(|digest| *digest != "-").map(str::to_owned);
+    if record.state == State::Done {
+        return Some(record);
+    }
+    record.lease_until = fields.next()?.parse().ok()?;
+    record.fencing_token = fields.next()?.parse().ok()?;
+    record.alone = fields.next()? == "1";
+    let tally = &mut record.tally;
+    for count in [&mut tally.round, &mut tally.failures, &mut tally.interruptions, &mut tally.crashes] {
+        *count = fields.next()?.parse().ok()?;
+    }
+    tally.outcome_unknown = fields.next()? == "1";
+    tally.last_error = fields.next()?.strip_prefix('!').map(str::to_owned);
+    Some(record)
+}
+
+pub(crate) fn write_record(record: &Record) -> Option<String> {
+    let Record { state, owner, fingerprint, lease_until, fencing_token, alone, tally, .. } = record;
+    let name = STATES.iter().find(|(known, _)| known == state)?.1;
+    let head = format!("{name} {} {}", (*owner)?, fingerprint.as_deref().unwrap_or("-"));
+    if *state == State::Done {
+        return Some(head);
+    }
+    let Tally { round, failures, interruptions, crashes, outcome_unknown, last_error, .. } = tally;
+    Some(format!(
+        "{head} {lease_until} {fencing_token} {} {round} {failures} {interruptions} {crashes} {} {}",
+        u8::from(*alone),
+        u8::from(*outcome_unknown),
+        marked(last_error.as_deref()),
+    ))
 }

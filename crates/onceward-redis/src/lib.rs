@@ -1,7 +1,9 @@
 //! Dedup stores on Redis 7 or later, for the leased guarantee.
 
+mod admin;
 mod bloom;
 mod format;
+mod info;
 mod redlock;
 mod server;
 mod store;

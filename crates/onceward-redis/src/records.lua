@@ -1,6 +1,7 @@
 -- Applies one request to each key's record. The rules are those of `Record` in onceward-core.
 --
--- ARGV[i] is "VERB OWNER FINGERPRINT LEASE RETENTION ROUND FLAG FAILURE", and a record is
+-- ARGV[i] is "VERB OWNER FINGERPRINT LEASE RETENTION ROUND FLAG FAILURE", or empty to repeat the one
+-- before. A record is
 --   "done OWNER FINGERPRINT", or
 --   "STATE OWNER FINGERPRINT LEASE_UNTIL TOKEN ALONE ROUND FAILURES INTERRUPTIONS CRASHES UNKNOWN ERROR".
 -- "-" stands for no fingerprint. A failure or error is empty, or "!" and its text.
@@ -9,8 +10,7 @@
 local clock = redis.call('TIME')
 local now = clock[1] * 1000 + math.floor(clock[2] / 1000)
 
-local function read(key)
-  local stored = redis.call('GET', key)
+local function parse(stored)
   if not stored then
     return nil
   end
@@ -44,10 +44,14 @@ local function text(record)
     record.failures, record.interruptions, record.crashes, record.unknown) .. record.last_error
 end
 
+local function lifetime(record, request)
+  local lease = record.state == 'held' and request.lease or 0
+  return string.format('%d', math.max(lease + request.retention, 1))
+end
+
 local function write(key, record, request)
   local stored = text(record)
-  local lease = record.state == 'held' and request.lease or 0
-  redis.call('SET', key, stored, 'PX', string.format('%d', math.max(lease + request.retention, 1)))
+  redis.call('SET', key, stored, 'PX', lifetime(record, request))
   return stored
 end
 
@@ -59,9 +63,22 @@ local function take(record, request)
   end
 end
 
--- Answers with the record, or with "busy" or "conflict".
+-- Answers with the record, with "busy" or "conflict", or for a new key with only its token.
 local function claim(key, request)
-  local record = read(key) or blank()
+  -- Nearly every key is new or done, and costs one command and no parsing.
+  if not request.first then
+    local first = blank()
+    take(first, request)
+    first.token, first.round = now, request.round
+    request.first, request.lifetime = text(first), lifetime(first, request)
+  end
+  local stored = redis.call('SET', key, request.first, 'NX', 'GET', 'PX', request.lifetime)
+  if not stored then
+    return request.round == 0 and now or request.first
+  elseif request.fingerprint == '-' and string.sub(stored, 1, 4) == 'done' then
+    return 'done'
+  end
+  local record = parse(stored)
   if record.fingerprint ~= '-' and request.fingerprint ~= '-' and record.fingerprint ~= request.fingerprint then
     return 'conflict'
   end
@@ -89,7 +106,20 @@ end
 
 -- Answers 1, or 0 for refused.
 local function update(key, request)
-  local record, verb = read(key), request.verb
+  local stored, verb = redis.call('GET', key), request.verb
+  -- Nearly every update completes its own claim, which needs no parsing either.
+  if verb == 'complete' and stored then
+    if not request.held then
+      local done = { state = 'done', owner = request.owner, fingerprint = request.fingerprint }
+      request.held = 'held ' .. request.owner .. ' ' .. request.fingerprint .. ' '
+      request.done, request.lifetime = text(done), lifetime(done, request)
+    end
+    if string.find(stored, request.held, 1, true) == 1 then
+      redis.call('SET', key, request.done, 'PX', request.lifetime)
+      return 1
+    end
+  end
+  local record = parse(stored)
   if not record then
     record = blank()
     take(record, request)
@@ -106,7 +136,7 @@ local function update(key, request)
     record.state = 'parked'
   elseif not is_owner then
     return 0
-  elseif verb == 'release' and state == 'open' then
+  elseif (verb == 'release' or verb == 'doubt') and state == 'open' then
     return 1
   elseif verb == 'complete' then
     record.state = 'done'
@@ -114,6 +144,8 @@ local function update(key, request)
     return 0
   elseif verb == 'renew' then
     take(record, request)
+  elseif verb == 'doubt' then
+    record.state, record.unknown = 'open', 1
   else
     record.state, record.unknown = 'open', math.max(record.unknown, request.flag)
     if request.failure ~= '' then
@@ -132,14 +164,17 @@ end
 
 -- The store's script ends by calling this.
 local function answer_all(answer)
-  local answers = {}
+  local answers, request = {}, nil
   for i, key in ipairs(KEYS) do
-    local verb, owner, fingerprint, lease, retention, round, flag, failure =
-      string.match(ARGV[i], '^(%l+) (%x+) (%S+) (%d+) (%d+) (%d+) (%d) (.*)$')
-    answers[i] = answer(key, {
-      verb = verb, owner = owner, fingerprint = fingerprint, lease = tonumber(lease),
-      retention = tonumber(retention), round = tonumber(round), flag = tonumber(flag), failure = failure,
-    }, i)
+    if ARGV[i] ~= '' then
+      local verb, owner, fingerprint, lease, retention, round, flag, failure =
+        string.match(ARGV[i], '^(%l+) (%x+) (%S+) (%d+) (%d+) (%d+) (%d) (.*)$')
+      request = {
+        verb = verb, owner = owner, fingerprint = fingerprint, lease = tonumber(lease),
+        retention = tonumber(retention), round = tonumber(round), flag = tonumber(flag), failure = failure,
+      }
+    end
+    answers[i] = answer(key, request, i)
   end
   return answers
 end

@@ -165,4 +165,9 @@ impl DedupStore for Redlock {
             |place| answers.iter().filter(|(_, votes)| votes.get(place) == Some(&true)).count();
         Ok((0..updates.len()).map(|place| ayes(place) >= self.majority()).collect())
     }
+
+    async fn sweep(&self) -> Result<bool, Error> {
+        join_all(self.nodes.iter().map(|node| timeout(NODE_TIMEOUT, node.store.sweep()))).await;
+        Ok(false)
+    }
 }

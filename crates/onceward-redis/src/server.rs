@@ -1,6 +1,5 @@
-//! One Redis, however it is deployed: its connection, and the settings that would make it forget.
+//! The connection to one Redis, however it is deployed.
 
-use std::collections::HashMap;
 use std::fmt;
 use std::time::Duration;
 
@@ -11,13 +10,14 @@ use redis::cluster_async::ClusterConnection;
 use redis::io::tcp::TcpSettings;
 use redis::sentinel::{Sentinel, SentinelNodeConnectionInfo};
 use redis::{
-    AsyncConnectionConfig, Client, Cmd, ConnectionAddr, InfoDict, IntoConnectionInfo, Pipeline,
+    AsyncConnectionConfig, Client, Cmd, ConnectionAddr, IntoConnectionInfo, Pipeline,
     RedisFuture, RedisResult, Value,
 };
 use tokio::sync::Mutex;
 
 const TIMEOUT: Duration = Duration::from_secs(5);
 
+#[derive(Clone)]
 pub(crate) enum Address {
     Single(String),
     /// The URL's host is the master's name.
@@ -36,12 +36,25 @@ pub(crate) enum Connection {
 
 pub(crate) struct Server {
     address: Address,
+    #[cfg(feature = "tls")]
+    certificates: Option<redis::TlsCertificates>,
     connection: Mutex<Option<Connection>>,
 }
 
 impl Server {
     pub(crate) fn new(address: Address) -> Self {
-        Self { address, connection: Mutex::default() }
+        Self {
+            address,
+            #[cfg(feature = "tls")]
+            certificates: None,
+            connection: Mutex::default(),
+        }
+    }
+
+    #[cfg(feature = "tls")]
+    pub(crate) fn with_ca(&self, pem: &[u8]) -> Self {
+        let certificates = redis::TlsCertificates { client_tls: None, root_cert: Some(pem.into()) };
+        Self { certificates: Some(certificates), ..Self::new(self.address.clone()) }
     }
 
     pub(crate) fn is_cluster(&self) -> bool {
@@ -78,7 +91,16 @@ impl Server {
         let tcp = TcpSettings::default().set_nodelay(true);
         let client = match &self.address {
             Address::Single(url) => {
-                Client::open(url.as_str().into_connection_info()?.set_tcp_settings(tcp))?
+                let server = url.as_str().into_connection_info()?.set_tcp_settings(tcp);
+                match self {
+                    #[cfg(feature = "tls")]
+                    Self { certificates: Some(own), .. } => Client::build_with_tls(server, own.clone())?,
+                    _ => Client::open(server)?,
+                }
+            }
+            #[cfg(feature = "tls")]
+            Address::Sentinel { .. } if self.certificates.is_some() => {
+                return Err((redis::ErrorKind::InvalidClientConfig, "TLS through Sentinel is not supported").into());
             }
             Address::Sentinel { sentinels, url } => {
                 let master = url.as_str().into_connection_info()?;
@@ -97,6 +119,8 @@ impl Server {
             }
             Address::Cluster(nodes) => {
                 let cluster = ClusterClient::builder(nodes.clone()).tcp_settings(tcp);
+                #[cfg(feature = "tls")]
+                let cluster = self.certificates.iter().cloned().fold(cluster, |cluster, own| cluster.certs(own));
                 let cluster =
                     cluster.connection_timeout(TIMEOUT).response_timeout(TIMEOUT).build()?;
                 return cluster.get_async_connection().await.map(Connection::Cluster);
@@ -106,57 +130,6 @@ impl Server {
             .set_connection_timeout(Some(TIMEOUT))
             .set_response_timeout(Some(TIMEOUT));
         client.get_multiplexed_async_connection_with_config(&config).await.map(Connection::Single)
-    }
-
-    pub(crate) async fn check_settings(&self, allow_eviction: bool) -> Result<(), Error> {
-        let read = |mut connection| async move {
-            redis::cmd("PING").exec_async(&mut connection).await?;
-            let info = redis::cmd("INFO");
-            Ok(match connection {
-                Connection::Single(_) => vec![info.query_async(&mut connection).await.ok()],
-                Connection::Cluster(_) => {
-                    match info.query_async::<HashMap<String, InfoDict>>(&mut connection).await {
-                        Ok(nodes) => nodes.into_values().map(Some).collect(),
-                        Err(_) => vec![None],
-                    }
-                }
-            })
-        };
-        self.call(read)
-            .await?
-            .iter()
-            .try_for_each(|info| self.check_node(info.as_ref(), allow_eviction))
-    }
-
-    fn check_node(&self, info: Option<&InfoDict>, allow_eviction: bool) -> Result<(), Error> {
-        let (server, setting) = (self.to_string(), |name| info?.get::<String>(name));
-        let major = setting("redis_version")
-            .and_then(|version| version.split('.').next()?.parse::<u32>().ok());
-        if major.is_some_and(|major| major < 7) {
-            return Err(Error::config(format!("{server} is older than version 7; upgrade it")));
-        }
-        if setting("cluster_enabled").as_deref() == Some("1") && !self.is_cluster() {
-            return Err(Error::config(format!(
-                "{server} is part of a cluster; use `RedisStore::cluster`"
-            )));
-        }
-        match setting("maxmemory_policy").as_deref() {
-            Some("noeviction") => {}
-            _ if allow_eviction => {}
-            Some(policy) => {
-                return Err(Error::config(format!(
-                    "{server} has the maxmemory-policy {policy:?}, which drops dedup records without a word; \
-                     set it to noeviction, or accept repeats with `allow_eviction(true)`"
-                )));
-            }
-            None => {
-                tracing::warn!(server, "the maxmemory-policy cannot be read; it must be noeviction")
-            }
-        }
-        if setting("aof_enabled").as_deref() == Some("0") {
-            tracing::warn!(server, "appendonly is off, so a restart forgets finished messages");
-        }
-        Ok(())
     }
 
     pub(crate) fn error(&self, what: &str, cause: impl Into<BoxError>) -> Error {

@@ -5,10 +5,10 @@ use std::sync::{Arc, LazyLock};
 use async_trait::async_trait;
 use futures_util::future::try_join_all;
 use onceward_core::store::{Claim, Claimed, DedupStore, Update};
-use onceward_core::{Error, Key};
-use redis::{FromRedisValue, RedisResult, Script, ScriptInvocation};
+use onceward_core::Error;
+use redis::{FromRedisValue, RedisResult, Script, ScriptInvocation, Value};
 
-use crate::format;
+use crate::format::{self, Request};
 use crate::server::{Address, Server};
 
 static SCRIPT: LazyLock<Script> =
@@ -51,6 +51,14 @@ impl RedisStore {
             sentinels: sentinels.into_iter().map(Into::into).collect(),
             url: master.into(),
         })
+    }
+
+    /// Trusts only the certificates in this PEM text. The URLs must be `rediss://`, which by itself
+    /// trusts the system's authorities.
+    #[cfg(feature = "tls")]
+    #[must_use]
+    pub fn tls_with_ca(self, pem: impl AsRef<[u8]>) -> Self {
+        Self { server: Arc::new(self.server.with_ca(pem.as_ref())), ..self }
     }
 
     /// Accepts a `maxmemory-policy` other than `noeviction`, under which a full server drops records
@@ -100,25 +108,28 @@ impl RedisStore {
         Ok(answers)
     }
 
-    async fn run<A: FromRedisValue>(&self, requests: Vec<(&Key, String)>) -> Result<Vec<A>, Error> {
-        // A cluster's script may touch only one slot, so there each key gets a call of its own.
-        let mut calls = BTreeMap::new();
-        for (place, (key, request)) in requests.iter().enumerate() {
-            let shard = self.server.is_cluster().then_some(key);
-            let (call, places) =
-                calls.entry(shard).or_insert_with(|| (SCRIPT.prepare_invoke(), Vec::new()));
-            call.key(format::redis_key(key)).arg(request);
-            places.push(place);
+    async fn run<A: FromRedisValue>(&self, requests: Vec<Request<'_>>) -> Result<Vec<A>, Error> {
+        let call = |requests: &[Request<'_>]| {
+            let mut call = SCRIPT.prepare_invoke();
+            format::add_requests(&mut call, requests);
+            call
+        };
+        if !self.server.is_cluster() {
+            return Ok(self.invoke(&[call(&requests)]).await?.pop().unwrap_or_default());
         }
-        let (calls, places): (Vec<_>, Vec<_>) = calls.into_values().unzip();
+        // A cluster's script may touch only one slot, so there each key gets a call of its own.
+        let mut by_key = BTreeMap::<_, (Vec<_>, Vec<_>)>::new();
+        for (place, request) in requests.into_iter().enumerate() {
+            by_key.entry(&request.claim.key).or_default().extend([(place, request)]);
+        }
+        let calls: Vec<_> = by_key.values().map(|(_, requests)| call(requests)).collect();
         let answers = self.invoke::<A>(&calls).await?.into_iter().flatten();
-        let mut answers: Vec<_> = places.into_iter().flatten().zip(answers).collect();
-        answers.sort_by_key(|(place, _)| *place);
-        Ok(answers.into_iter().map(|(_, answer)| answer).collect())
+        let places = by_key.into_values().flat_map(|(places, _)| places);
+        Ok(places.zip(answers).collect::<BTreeMap<_, _>>().into_values().collect())
     }
 
-    pub(crate) fn read_claimed(&self, answers: &[String]) -> Result<Vec<Claimed>, Error> {
-        let answers: Option<_> = answers.iter().map(|answer| format::claimed(answer)).collect();
+    pub(crate) fn read_claimed(&self, answers: &[Value]) -> Result<Vec<Claimed>, Error> {
+        let answers: Option<_> = answers.iter().map(format::claimed).collect();
         answers.ok_or_else(|| self.server.error("failed", "a record is in an unknown format"))
     }
 }
@@ -132,14 +143,17 @@ impl DedupStore for RedisStore {
     }
 
     async fn claim(&self, claims: &[Claim]) -> Result<Vec<Claimed>, Error> {
-        let requests = claims.iter().map(|claim| (&claim.key, format::claim_request(claim)));
-        self.read_claimed(&self.run(requests.collect()).await?)
+        self.read_claimed(&self.run(claims.iter().map(Request::claim).collect()).await?)
     }
 
     async fn update(&self, updates: &[Update]) -> Result<Vec<bool>, Error> {
-        let requests =
-            updates.iter().map(|update| (&update.claim.key, format::update_request(update)));
-        self.run(requests.collect()).await
+        self.run(updates.iter().map(Request::update).collect()).await
+    }
+
+    /// Redis expires records by itself, so this is only the time to look at its memory.
+    async fn sweep(&self) -> Result<bool, Error> {
+        self.server.show_memory().await;
+        Ok(false)
     }
 }
 

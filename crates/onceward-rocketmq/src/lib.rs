@@ -2,6 +2,7 @@
 
 mod client;
 mod compression;
+mod dead_letters;
 mod filters;
 mod holds;
 mod inbound;

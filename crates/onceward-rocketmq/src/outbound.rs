@@ -68,10 +68,10 @@ pub(crate) fn message(
 pub(crate) fn letter(
     topic: &str,
     route: &Route,
-    letter: &DeadLetter,
+    mut envelope: Envelope,
     packed: Option<Bytes>,
 ) -> Result<wire::Message, Error> {
-    let (mut envelope, mut dropped) = (letter.to_envelope(), 0);
+    let mut dropped = 0;
     envelope.message_id.take_if(|id| plain(id).is_none());
     let mut message = build(topic, route, &envelope)?;
     while !fits(&message) {
@@ -188,9 +188,9 @@ mod tests {
         let (origin, receipt) = (Origin::new("rocketmq", "t"), Receipt { stream: 0, position: 0 });
         let delivery = Delivery::new(envelope, origin, Redelivery::No, receipt);
         let parked = DeadLetter::new("billing", delivery, Reason::Failed, "no");
-        let sent = letter("t", &Route::default(), &parked, None).unwrap();
+        let sent = letter("t", &Route::default(), parked.to_envelope(), None).unwrap();
         assert!(fits(&sent) && !sent.user_properties.contains_key("large"));
         assert_eq!(sent.user_properties["onceward-reason"], "failed");
-        assert_eq!(sent.user_properties[DROPPED], "11");
+        assert_eq!(sent.user_properties[DROPPED], "12");
     }
 }

@@ -18,6 +18,8 @@ const BATCH: u8 = 32;
 /// Unpacking waits while the consumer has yet to take this much.
 const WAITING_BYTES: usize = 16 << 20;
 const HEARTBEAT: Duration = Duration::from_secs(10);
+/// Two long polls, since messages that an earlier reader gave back take a few seconds to return.
+const SILENCE_AT_THE_END: Duration = Duration::from_secs(8);
 const RETRY_DELAYS: (Duration, Duration) = (Duration::from_millis(100), Duration::from_secs(2));
 /// How many deliveries before the group's limit the warning comes.
 const NEAR_LIMIT: i32 = 4;
@@ -36,7 +38,9 @@ impl Poller {
 
     pub(crate) async fn run(mut self, mut membership: Option<Membership>) {
         loop {
-            let Err(error) = self.read(membership.take()).await;
+            let Err(error) = self.read(membership.take()).await else {
+                return self.shared.change(|state| state.finished_pollers += 1);
+            };
             self.failures += 1;
             // One failure may only mean that the proxy has forgotten us.
             if self.failures > 1 {
@@ -50,13 +54,13 @@ impl Poller {
     async fn read(
         &mut self,
         membership: Option<Membership>,
-    ) -> Result<std::convert::Infallible, Error> {
+    ) -> Result<(), Error> {
         let membership = match membership {
             Some(membership) => membership,
             None => self.session.join().await?,
         };
-        let mut last_heartbeat = Instant::now();
-        loop {
+        let (mut last_heartbeat, mut last_message) = (Instant::now(), Instant::now());
+        while !self.shared.plan.is_finite || last_message.elapsed() < SILENCE_AT_THE_END {
             let room = timeout(HEARTBEAT, self.shared.until(|state| self.room(state))).await;
             if last_heartbeat.elapsed() >= HEARTBEAT {
                 self.session.heartbeat().await?;
@@ -69,6 +73,9 @@ impl Poller {
             if std::mem::take(&mut self.failures) > 0 {
                 self.shared.change(|state| state.regain(&self.session));
             }
+            if !messages.is_empty() {
+                last_message = Instant::now();
+            }
             // All are held first, so that they are renewed while one of them is being unpacked.
             let shared = self.shared.clone();
             let held: Vec<_> = shared.change(|state| {
@@ -79,6 +86,7 @@ impl Poller {
                 self.admit(delivery, packed).await;
             }
         }
+        Ok(())
     }
 
     /// Counted for each topic, so that a replay gets through to a lane that waits for it.

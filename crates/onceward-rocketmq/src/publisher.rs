@@ -6,7 +6,7 @@ use std::time::Duration;
 use async_trait::async_trait;
 use bytes::Bytes;
 use futures_util::stream::{self, StreamExt};
-use onceward_core::{DeadLetter, Error, MessageIds, Outgoing, Publisher};
+use onceward_core::{Envelope, Error, MessageIds, Outgoing, Publisher};
 use tokio::time::{Instant, sleep};
 
 use crate::client::{Client, Route, code_of, lock};
@@ -80,16 +80,16 @@ impl RocketMqPublisher {
     }
 
     /// Sends dead letters, each with its body as it came if that was compressed.
-    pub(crate) async fn park(
+    pub(crate) async fn send_letters(
         &self,
         topic: &str,
-        letters: Vec<(&DeadLetter, Option<Bytes>)>,
+        letters: &[(Envelope, Option<Bytes>)],
     ) -> Vec<Result<(), Error>> {
         let route = self.route(topic).await;
-        let parcels = letters.into_iter().map(|(letter, packed)| {
+        let parcels = letters.iter().map(|(letter, packed)| {
             let route = route.as_ref().map_err(copy)?.clone();
-            let message = outbound::letter(topic, &route, letter, packed)?;
-            Ok(Parcel { topic, key: letter.delivery().envelope.key.as_ref(), route, message })
+            let message = outbound::letter(topic, &route, letter.clone(), packed.clone())?;
+            Ok(Parcel { topic, key: letter.key.as_ref(), route, message })
         });
         self.send(parcels.collect()).await
     }

@@ -26,6 +26,8 @@ pub(crate) struct Plan {
     pub(crate) invisibility: Duration,
     pub(crate) prefetch: usize,
     pub(crate) max_unpacked_bytes: usize,
+    /// Whether receiving ends once the topics have nothing more.
+    pub(crate) is_finite: bool,
 }
 
 pub(crate) struct Session {

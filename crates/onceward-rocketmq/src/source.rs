@@ -10,7 +10,7 @@ use crate::proxy::{RocketMqProxy, check_name};
 use crate::session::Plan;
 use crate::subscription::Reader;
 
-const EVERY_TAG: &str = "*";
+pub(crate) const EVERY_TAG: &str = "*";
 
 /// Reads RocketMQ 5 topics as the consumer group that has the consumer's name.
 ///
@@ -23,12 +23,12 @@ const EVERY_TAG: &str = "*";
 #[derive(Clone, Debug)]
 #[must_use]
 pub struct RocketMqSource {
-    proxy: RocketMqProxy,
+    pub(crate) proxy: RocketMqProxy,
     topics: BTreeSet<String>,
     tags: Option<BTreeSet<String>>,
     invisibility: Duration,
     prefetch: usize,
-    max_unpacked_bytes: usize,
+    pub(crate) max_unpacked_bytes: usize,
 }
 
 impl RocketMqSource {
@@ -120,6 +120,7 @@ impl RocketMqSource {
                 invisibility: self.invisibility,
                 prefetch: self.prefetch,
                 max_unpacked_bytes: self.max_unpacked_bytes,
+is_finite: false,
             });
         };
         Err(Error::config(refusal))

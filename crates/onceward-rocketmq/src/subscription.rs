@@ -11,7 +11,7 @@ use async_trait::async_trait;
 use bytes::Bytes;
 use futures_util::future::join_all;
 use onceward_core::source::{Delivery, Event, Receipt, Room, Subscription};
-use onceward_core::{DeadLetter, Error};
+use onceward_core::{DeadLetter, Envelope, Error};
 use tokio::sync::Notify;
 use tokio::time::{Instant, sleep, timeout};
 use tokio_util::task::AbortOnDropHandle;
@@ -29,8 +29,8 @@ use crate::session::{Membership, Plan, Session};
 const ROUTE_REFRESH: Duration = Duration::from_secs(30);
 
 pub(crate) struct Reader {
-    shared: Arc<Shared>,
-    pollers: Arc<Pollers>,
+    pub(crate) shared: Arc<Shared>,
+    pub(crate) pollers: Arc<Pollers>,
     router: AbortOnDropHandle<()>,
     _keeper: AbortOnDropHandle<()>,
 }
@@ -51,6 +51,7 @@ pub(crate) struct State {
     pub(crate) stream_began: SystemTime,
     pub(crate) events: VecDeque<Event>,
     pub(crate) deliveries: VecDeque<Delivery>,
+    pub(crate) finished_pollers: usize,
     /// The sessions that fail, each with its last error.
     lost: Vec<(Arc<Session>, String)>,
 }
@@ -81,7 +82,8 @@ impl Reader {
             stream_began: SystemTime::now(),
             events: VecDeque::new(),
             deliveries: VecDeque::new(),
-            lost: Vec::new(),
+            finished_pollers: 0,
+lost: Vec::new(),
         });
         let (needs_calls, changed) = (Notify::new(), Notify::new());
         let shared = Arc::new(Shared { plan, needs_calls, dead_letters, state, changed });
@@ -222,12 +224,17 @@ impl Shared {
         self.needs_calls.notify_one();
     }
 
-    async fn park(&self, letters: &[DeadLetter]) -> Vec<Result<(), Error>> {
+    /// Sends letters that are made of held messages.
+    pub(crate) async fn forward(
+        &self,
+        topic: &str,
+        letters: Vec<(Envelope, Receipt)>,
+    ) -> Vec<Result<(), Error>> {
         let packed = |Receipt { stream, position }| {
             lock(&self.state).holds.get(stream, position)?.context.packed.clone()
         };
-        let letters = letters.iter().map(|letter| (letter, packed(letter.delivery().receipt)));
-        self.dead_letters.park(&self.plan.dead_letter_topic, letters.collect()).await
+        let letters: Vec<_> = letters.into_iter().map(|(letter, receipt)| (letter, packed(receipt))).collect();
+        self.dead_letters.send_letters(topic, &letters).await
     }
 }
 
@@ -251,7 +258,8 @@ impl Subscription for Reader {
     }
 
     async fn park(&self, letters: &[DeadLetter]) -> Vec<Result<(), Error>> {
-        self.shared.park(letters).await
+        let letters: Vec<_> = letters.iter().map(|letter| (letter.to_envelope(), letter.delivery().receipt)).collect();
+        self.shared.forward(&self.shared.plan.dead_letter_topic, letters).await
     }
 
     async fn close(&self) {

@@ -3,7 +3,7 @@ use std::time::Duration;
 
 use async_trait::async_trait;
 use onceward_core::store::{
-    Admission, Claim, Claimed, DedupStore, Entry, Fault, TransactionalStore, Update,
+    Admission, Claim, Claimed, DedupStore, Entry, Fault, Terms, TransactionalStore, Update,
 };
 use onceward_core::{Error, Key};
 use sqlx::Pool;
@@ -14,6 +14,8 @@ use crate::{Database, SqlStore, Tx};
 
 /// After this long on a lock, a message by itself counts as busy and frees its connection.
 const LONE_LOCK_TIMEOUT: Duration = Duration::from_secs(2);
+/// How many times longer than a group a batch waits for a lock: enough to queue behind other batches.
+const BATCH_PATIENCE: u32 = 40;
 /// How much longer than the handler time-out the server waits, before it ends a step by itself.
 const SERVER_PATIENCE: Duration = Duration::from_secs(5);
 
@@ -50,7 +52,7 @@ impl<DB: Database> Inbox<DB> {
     }
 
     /// Sets how long a group of messages waits for a row lock before it splits up. The default is
-    /// 5 ms. For a distant database, set a few round trips.
+    /// 5 ms, and a batch waits 40 times as long. For a distant database, set a few round trips.
     #[must_use]
     pub fn group_lock_timeout(self, limit: Duration) -> Self {
         Self { group_lock_timeout: limit, ..self }
@@ -134,11 +136,14 @@ impl<DB: Database> TransactionalStore for Inbox<DB> {
     async fn begin(
         &self,
         entries: &[Entry],
-        handler_timeout: Duration,
+        terms: Terms,
     ) -> Result<(Tx<DB>, Vec<Admission>), Fault> {
-        let lock_timeout =
-            if entries.len() > 1 { self.group_lock_timeout } else { LONE_LOCK_TIMEOUT };
-        let begin = DB::begin(lock_timeout, handler_timeout + SERVER_PATIENCE);
+        let lock_timeout = match entries {
+            [_] => LONE_LOCK_TIMEOUT,
+            _ if terms.is_batch => self.group_lock_timeout.saturating_mul(BATCH_PATIENCE),
+            _ => self.group_lock_timeout,
+        };
+        let begin = DB::begin(lock_timeout, terms.handler_timeout + SERVER_PATIENCE);
         let mut tx = self.store.transaction(begin).await.map_err(|error| self.fault(error))?;
         tx.restore = DB::SQL.restore;
         match admit(&mut tx, entries).await {

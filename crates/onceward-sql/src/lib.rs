@@ -3,6 +3,7 @@
 //! Turn on the feature for your database: `postgres`, `mysql` or `sqlite`.
 #![cfg_attr(not(any(feature = "mysql", feature = "postgres", feature = "sqlite")), allow(unused))]
 
+mod admin;
 mod dialect;
 mod guards;
 mod inbox;

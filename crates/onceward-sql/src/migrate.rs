@@ -16,12 +16,20 @@ impl<DB: Database> SqlStore<DB> {
     ///
     /// The history is in `onceward_migrations`, apart from the service's own.
     pub async fn migrate(&self) -> Result<(), Error> {
+        self.reach().await?;
         self.apply_missing().await.map_err(|error| {
             self.error(
                 "cannot create its tables (an administrator can apply `SqlStore::migrations()`)",
                 error,
             )
         })
+    }
+
+    #[doc(hidden)]
+    pub async fn missing_migrations(&self) -> Result<usize, Error> {
+        self.reach().await?;
+        let missing = async { missing::<DB>(&mut *self.pool.acquire().await?).await };
+        missing.await.map(<[_]>::len).map_err(|error| self.error("cannot read its migrations", error))
     }
 
     async fn apply_missing(&self) -> sqlx::Result<()> {

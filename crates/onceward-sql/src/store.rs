@@ -40,14 +40,6 @@ impl<DB: Database> Clone for SqlStore<DB> {
 #[async_trait]
 impl<DB: Database> DedupStore for SqlStore<DB> {
     async fn open(&self) -> Result<(), Error> {
-        // The pool would retry a refused connection, and then report only that it timed out.
-        if self.pool.size() == 0 {
-            let options = self.pool.connect_options();
-            let reached =
-                timeout(CONNECT_TIMEOUT, async { options.connect().await?.close().await }).await;
-            let reached = reached.unwrap_or_else(|elapsed| Err(sqlx::Error::Io(elapsed.into())));
-            reached.map_err(|error| self.error("cannot connect", error))?;
-        }
         self.migrate().await?;
         self.check_rights()
             .await
@@ -77,6 +69,18 @@ impl<DB: Database> SqlStore<DB> {
             writers.entry(DB::address(&pool.connect_options())).or_default().clone()
         });
         Self { pool, writer }
+    }
+
+    pub(crate) async fn reach(&self) -> Result<(), Error> {
+        // The pool would retry a refused connection, and then report only that it timed out.
+        if self.pool.size() == 0 {
+            let options = self.pool.connect_options();
+            let reached =
+                timeout(CONNECT_TIMEOUT, async { options.connect().await?.close().await }).await;
+            let reached = reached.unwrap_or_else(|elapsed| Err(sqlx::Error::Io(elapsed.into())));
+            reached.map_err(|error| self.error("cannot connect", error))?;
+        }
+        Ok(())
     }
 
     pub(crate) async fn transaction(&self, begin: String) -> sqlx::Result<Tx<DB>> {

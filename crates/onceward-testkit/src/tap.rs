@@ -8,7 +8,7 @@ use futures_util::FutureExt;
 use futures_util::future::BoxFuture;
 use onceward_core::source::{Delivery, Event, MessageSource, Receipt, Room, Subscription};
 use onceward_core::store::{
-    Admission, Change, Claim, Claimed, DedupStore, Entry, Fault, TransactionalStore, Update,
+    Admission, Change, Claim, Claimed, DedupStore, Entry, Fault, Terms, TransactionalStore, Update,
 };
 use onceward_core::{DeadLetter, Error, Key};
 
@@ -140,10 +140,10 @@ impl<S: TransactionalStore> TransactionalStore for Tapped<S> {
     async fn begin(
         &self,
         entries: &[Entry],
-        handler_timeout: Duration,
+        terms: Terms,
     ) -> Result<(S::Tx, Vec<Admission>), Fault> {
         self.tap.pass(Step::BeforeClaim).await.map_err(Fault::Unavailable)?;
-        let begun = self.inner.begin(entries, handler_timeout).await?;
+        let begun = self.inner.begin(entries, terms).await?;
         self.tap.pass(Step::AfterClaim).await.map_err(Fault::Unavailable).map(|()| begun)
     }
 
@@ -235,6 +235,10 @@ impl Subscription for TappedSubscription {
 
     fn set_paused(&self, stream: u64, paused: bool) {
         self.inner.set_paused(stream, paused);
+    }
+
+    async fn lag(&self) -> Option<u64> {
+        self.inner.lag().await
     }
 
     async fn close(&self) {

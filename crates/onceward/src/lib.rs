@@ -38,7 +38,11 @@
 //! ```
 //!
 //! Each broker and store is a cargo feature, and none is on by default: `kafka`, `rabbitmq`,
-//! `rocketmq`, `redis`, `postgres`, `mysql`, `sqlite` and `cache`.
+//! `rocketmq`, `redis`, `postgres`, `mysql`, `sqlite` and `cache`. So are `tls`, `http` (routers for
+//! metrics and health) and `opentelemetry` (trace context).
+
+#[cfg(feature = "http")]
+pub mod http;
 
 pub use onceward_core::*;
 #[cfg(feature = "kafka")]

@@ -1,7 +1,6 @@
 //! Applies each order from a Kafka topic once.
 
 use clap::Parser;
-use onceward::KafkaSource;
 use onceward_examples::{app::App, local};
 
 /// Applies each order from a Kafka topic once
@@ -21,5 +20,5 @@ struct Flags {
 async fn main() -> anyhow::Result<()> {
     let Flags { kafka, topic, app } = Flags::parse();
     let topic = local::topic_or_sample(&kafka, topic).await?;
-    app.run(app.consumer().source(KafkaSource::new(kafka).topic(topic))).await
+    app.run(app.consumer().source(app.kafka(kafka).topic(topic))).await
 }

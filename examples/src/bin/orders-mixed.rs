@@ -15,5 +15,5 @@ struct Flags {
 #[tokio::main]
 async fn main() -> anyhow::Result<()> {
     let Flags { brokers, app } = Flags::parse();
-    app.run(brokers.attach(app.consumer())?).await
+    app.run(app.consumer_on(brokers)?).await
 }

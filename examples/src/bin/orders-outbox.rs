@@ -3,10 +3,11 @@
 use clap::Parser;
 use onceward::sqlx::{MySql, Postgres, Sqlite};
 use onceward::{
-    Envelope, Inbox, KafkaSource, Message, Outbox, Outgoing, RabbitPublisher, TransactionalHandler,
+    Envelope, Inbox, Message, Outbox, Outgoing, RabbitPublisher, TransactionalHandler,
     Tx,
 };
-use onceward_examples::app::{App, Engine, log_to_stderr};
+use onceward_examples::app::{App, Engine};
+use onceward_examples::monitor::log_to_stderr;
 use onceward_examples::{books::Books, local, orders::Order};
 
 /// Applies each order from Kafka once, and sends one shipment for it to RabbitMQ
@@ -46,8 +47,9 @@ async fn run<DB: Books>(
         shipments.enqueue(tx.conn(), Outgoing::new(&ship_queue, shipment)).await?;
         Ok(())
     };
-    let consumer = app.consumer().source(KafkaSource::new(kafka).topic(topic));
+    let consumer = app.consumer().source(app.kafka(kafka).topic(topic));
     let consumer = consumer.transactional(Inbox::new(pool), place_and_ship);
+    app.monitor.watch(&consumer).await?;
     let handle = consumer.handle();
     let stopped = async { drop(handle.wait_until(|_| false).await) };
     let (result, ()) = tokio::join!(

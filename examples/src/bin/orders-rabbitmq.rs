@@ -1,7 +1,6 @@
 //! Applies each order from a RabbitMQ queue once.
 
 use clap::Parser;
-use onceward::RabbitSource;
 use onceward_examples::{app::App, local};
 
 /// Applies each order from a RabbitMQ queue once
@@ -21,5 +20,5 @@ struct Flags {
 async fn main() -> anyhow::Result<()> {
     let Flags { amqp, queue, app } = Flags::parse();
     let queue = local::queue_or_sample(&amqp, queue).await?;
-    app.run(app.consumer().source(RabbitSource::new(amqp).queue(queue))).await
+    app.run(app.consumer().source(app.rabbitmq(&amqp)?.queue(queue))).await
 }

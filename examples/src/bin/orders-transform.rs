@@ -8,7 +8,8 @@ use onceward::{
     shutdown_signal,
 };
 use onceward_examples::orders::{Order, PlaceOrder};
-use onceward_examples::{app::log_to_stderr, local};
+use onceward_examples::local;
+use onceward_examples::monitor::{Monitor, log_to_stderr};
 
 /// Writes one record for each order, in Kafka transactions
 #[derive(Parser)]
@@ -28,11 +29,13 @@ struct Flags {
     /// Wait this long inside the handler
     #[arg(long, value_name = "N", default_value_t = 0)]
     handler_ms: u64,
+    #[command(flatten)]
+    monitor: Monitor,
 }
 
 #[tokio::main]
 async fn main() -> anyhow::Result<()> {
-    let (Flags { name, kafka, topic, out_topic, handler_ms }, shutdown) =
+    let (Flags { name, kafka, topic, out_topic, handler_ms, monitor }, shutdown) =
         (Flags::parse(), shutdown_signal());
     log_to_stderr();
     let topic = local::topic_or_sample(&kafka, topic).await?;
@@ -48,8 +51,7 @@ async fn main() -> anyhow::Result<()> {
     };
     let consumer =
         Consumer::builder(name).id(Id::json("/messageId")).lanes(Lanes::by(Id::json("/orderId")));
-    Ok(consumer
-        .kafka_transaction(KafkaSource::new(kafka).topic(topic), check)
-        .run_until(shutdown)
-        .await?)
+    let consumer = consumer.kafka_transaction(KafkaSource::new(kafka).topic(topic), check);
+    monitor.watch(&consumer).await?;
+    Ok(consumer.run_until(shutdown).await?)
 }

@@ -9,7 +9,8 @@ use onceward::{
     Handler, HandlerError, Inbox, Lanes, Message, RedisStore, TransactionalHandler, Tx,
     shutdown_signal,
 };
-use onceward_examples::app::{App, Brokers, Engine, log_to_stderr};
+use onceward_examples::app::{App, Brokers, Engine};
+use onceward_examples::monitor::log_to_stderr;
 use onceward_examples::books::{Books, open};
 use onceward_examples::orders::{Order, PlaceOrder, PlaceOrderOn};
 use redis::AsyncTypedCommands;
@@ -66,14 +67,14 @@ async fn die_on(order: &Message<Order>) {
     }
 }
 
-impl<H: Handler<Order>> Handler<Order> for Killing<H> {
+impl<H: Handler<Message<Order>>> Handler<Message<Order>> for Killing<H> {
     async fn handle(&self, order: Message<Order>) -> Result<(), HandlerError> {
         die_on(&order).await;
         self.0.handle(order).await
     }
 }
 
-impl<DB: Books> TransactionalHandler<Order, Tx<DB>> for Killing<PlaceOrder> {
+impl<DB: Books> TransactionalHandler<Message<Order>, Tx<DB>> for Killing<PlaceOrder> {
     async fn handle(&self, order: Message<Order>, tx: &mut Tx<DB>) -> Result<(), HandlerError> {
         die_on(&order).await;
         self.0.handle(order, tx).await
@@ -82,7 +83,7 @@ impl<DB: Books> TransactionalHandler<Order, Tx<DB>> for Killing<PlaceOrder> {
 
 async fn run<DB: Books>(Flags { flaw, brokers, app }: Flags) -> anyhow::Result<()> {
     let shutdown = shutdown_signal();
-    let (consumer, pool) = (brokers.attach(app.consumer())?, open::<DB>(&app.database, 10).await?);
+    let (consumer, pool) = (app.consumer_on(brokers)?, open::<DB>(&app.database, 10).await?);
     let place_order = PlaceOrder { delay: Duration::from_millis(app.handler_ms) };
     let handler = PlaceOrderOn(place_order, pool.clone());
     let consumer = match (flaw, app.redis) {

@@ -42,7 +42,7 @@ async fn a_handler_blocked_on_offset_0_past_the_commit_interval_gets_it_again_af
     let rig = Rig::new(Broker::Kafka, Store::Postgres, 1).await;
     rig.send(orders(0..10)).await;
     let blocked = async |call: Call| if call.id == "m-0" { pending().await } else { Ok(()) };
-    let first = rig.start(rig.consumer().group_commit(false), blocked);
+    let first = rig.start(rig.consumer().largest_group(1), blocked);
     first.until(|status| status.counts.applied == 9).await;
     until_committed(&rig.feed, &[0]).await;
     drop(first);

@@ -88,7 +88,7 @@ impl Scripted {
     }
 }
 
-impl Handler<Order> for Scripted {
+impl Handler<Message<Order>> for Scripted {
     async fn handle(&self, order: Message<Order>) -> Result<(), HandlerError> {
         let id = str::from_utf8(order.id())?;
         let _running = self.history.running(id);
@@ -98,7 +98,7 @@ impl Handler<Order> for Scripted {
     }
 }
 
-impl<DB: onceward_examples::books::Books> TransactionalHandler<Order, Tx<DB>> for Scripted {
+impl<DB: onceward_examples::books::Books> TransactionalHandler<Message<Order>, Tx<DB>> for Scripted {
     async fn handle(&self, order: Message<Order>, tx: &mut Tx<DB>) -> Result<(), HandlerError> {
         // Writing first gives every failure something to roll back.
         let behaviour = self.behave(&order);

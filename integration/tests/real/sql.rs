@@ -34,7 +34,7 @@ fn identified(consumer: ConsumerBuilder) -> ConsumerBuilder {
 /// Runs a handler over the orders 0 to 19, and returns the reasons and errors of what it parked.
 async fn run<DB: onceward_examples::books::Books>(
     books: &Books,
-    handler: impl TransactionalHandler<Order, Tx<DB>> + Clone,
+    handler: impl TransactionalHandler<Message<Order>, Tx<DB>> + Clone,
 ) -> Vec<(Reason, String)> {
     let inbox = Inbox::new(open::<DB>(&books.url, 2).await.unwrap());
     let harness = Harness::with_store(inbox, move |consumer, inbox| {
@@ -189,12 +189,12 @@ async fn a_time_out_during_begin_on_a_pool_of_one_leaves_no_open_transaction_beh
     eventually("the connection is back", async || pool.num_idle() == 1).await;
     relay.hold_replies(true);
     tokio::select! {
-        _ = inbox.begin(&entries, 60 * SECOND) => panic!("no reply can have come"),
+        _ = inbox.begin(&entries, Terms::new(60 * SECOND)) => panic!("no reply can have come"),
         () = eventually("BEGIN has arrived", async || books.number(idle).await == 1) => {}
     }
     relay.hold_replies(false);
 
-    let (tx, _) = inbox.begin(&entries, 60 * SECOND).await.unwrap();
+    let (tx, _) = inbox.begin(&entries, Terms::new(60 * SECOND)).await.unwrap();
     inbox.commit(tx, &[], &[]).await.unwrap();
     assert_eq!(books.number("SELECT count(*) FROM onceward_inbox").await, 1);
     eventually("nothing is idle in a transaction", async || books.number(idle).await == 0).await;
@@ -260,10 +260,10 @@ async fn an_expired_row_admits_its_message_again_and_is_swept_in_batches_that_bl
         on_pool!(&books.pool, pool => {
             let inbox = Inbox::new(pool.clone());
             inbox.open().await.unwrap();
-            let (tx, _) = inbox.begin(&[entries(0..1_200, Duration::ZERO), entries(1_200..1_201, 600 * SECOND)].concat(), 30 * SECOND).await.unwrap();
+            let (tx, _) = inbox.begin(&[entries(0..1_200, Duration::ZERO), entries(1_200..1_201, 600 * SECOND)].concat(), Terms::new(30 * SECOND)).await.unwrap();
             inbox.commit(tx, &[], &[]).await.unwrap();
 
-            let (tx, admissions) = inbox.begin(&entries(1_199..1_201, 600 * SECOND), 30 * SECOND).await.unwrap();
+            let (tx, admissions) = inbox.begin(&entries(1_199..1_201, 600 * SECOND), Terms::new(30 * SECOND)).await.unwrap();
             assert_eq!(admissions, [Admission::New, Admission::Done]);
             if inbox.capacity() > 1 {
                 assert!(inbox.sweep().await.unwrap(), "it passes the locked row by");

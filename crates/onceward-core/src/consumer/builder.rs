@@ -6,7 +6,7 @@ use crate::guarantee::{AtLeastOnce, AtMostOnce, Leased, Ledger, Runner, Transact
 use crate::scheduler::{Backoff, Load};
 use crate::source::{Delivery, MessageSource};
 use crate::store::{DedupStore, TransactionalStore};
-use crate::{Codec, Content, Handler, Id, Json, Lanes, TransactionalHandler};
+use crate::{Codec, Content, Handler, Id, Input, Json, Lanes, Message, TransactionalHandler};
 
 /// Sets up a [`Consumer`]: its sources, where the id is, any settings, and last a guarantee.
 ///
@@ -79,8 +79,8 @@ impl<C> ConsumerBuilder<C> {
         self.set(|settings| settings.retention_rule = Some(Box::new(rule)))
     }
 
-    /// Sets how many handlers run at once. The default is 256, and under the transactional
-    /// guarantee the size of the pool, which is also the most.
+    /// Sets how many handlers run at once. The default is 256, for batch handlers 4, and under the
+    /// transactional guarantee otherwise the size of the pool, which is also the most.
     pub fn concurrency(self, handlers: usize) -> Self {
         self.set(|settings| settings.concurrency = Some(handlers))
     }
@@ -129,10 +129,13 @@ impl<C> ConsumerBuilder<C> {
         self.set(|settings| settings.max_body_bytes = limit)
     }
 
-    /// Sets whether waiting messages share a transaction. The default is yes, which is several
-    /// times faster, but runs a healthy handler again when another in its group fails.
-    pub fn group_commit(self, enabled: bool) -> Self {
-        self.set(|settings| settings.group_commit = enabled)
+    /// Sets how many waiting messages may share a transaction or a task (by default 256), or be one
+    /// batch (500). None waits for a group to fill.
+    ///
+    /// Sharing is several times faster, but a failure in a transaction runs its healthy handlers
+    /// again. 1 turns it off.
+    pub fn largest_group(self, messages: usize) -> Self {
+        self.set(|settings| settings.largest_group = Some(messages))
     }
 
     /// Sets whether a lane waits after one of its messages is parked, until a replay has applied
@@ -171,15 +174,17 @@ impl<C> ConsumerBuilder<C> {
 
     /// The handler's writes and the message's inbox row commit together, so **database effects
     /// happen exactly once**. Effects outside the transaction can repeat.
-    pub fn transactional<T, S, H>(self, inbox: S, handler: H) -> Consumer
+    ///
+    /// The handler takes one message or [a batch](Input).
+    pub fn transactional<I, S, H>(self, inbox: S, handler: H) -> Consumer
     where
-        T: Send + 'static,
-        C: Codec<T>,
+        I: Input,
+        C: Codec<I::Payload>,
         S: TransactionalStore,
-        H: TransactionalHandler<T, S::Tx>,
+        H: TransactionalHandler<I, S::Tx>,
     {
         let (settings, store) = (Arc::new(self.settings), Arc::new(inbox));
-        let (ledger, service) = Ledger::new(store.clone());
+        let (ledger, service) = Ledger::new(store.clone(), settings.clone());
         let runner = Runner::new(settings.clone(), self.codec, handler);
         let guarantee = Transactional { runner, store, ledger: ledger.clone() };
         Consumer::new(settings, self.sources, guarantee, Some((ledger, service)))
@@ -188,16 +193,15 @@ impl<C> ConsumerBuilder<C> {
     /// Claims the message, runs the handler, then marks it done: **one owner at a time, and never
     /// again once marked**. An effect can repeat after a crash, time-out or lost lease, and the
     /// handler is then told that the earlier outcome is unknown.
-    pub fn leased<T: Send + 'static>(
-        self,
-        store: impl DedupStore,
-        handler: impl Handler<T>,
-    ) -> Consumer
+    ///
+    /// The handler takes one message or [a batch](Input). After a batch has failed, the outcome of
+    /// all its messages is unknown.
+    pub fn leased<I: Input>(self, store: impl DedupStore, handler: impl Handler<I>) -> Consumer
     where
-        C: Codec<T>,
+        C: Codec<I::Payload>,
     {
         let settings = Arc::new(self.settings);
-        let (ledger, service) = Ledger::new(Arc::new(store));
+        let (ledger, service) = Ledger::new(Arc::new(store), settings.clone());
         let runner = Runner::new(settings.clone(), self.codec, handler);
         let guarantee = Leased { runner, ledger: ledger.clone() };
         Consumer::new(settings, self.sources, guarantee, Some((ledger, service)))
@@ -205,7 +209,7 @@ impl<C> ConsumerBuilder<C> {
 
     /// Runs **every delivery**, with retries and parking but no store, for handlers that are
     /// idempotent by themselves. Attempts are counted in memory. The id defaults to the body's hash.
-    pub fn at_least_once<T: Send + 'static>(mut self, handler: impl Handler<T>) -> Consumer
+    pub fn at_least_once<T: Send + 'static>(mut self, handler: impl Handler<Message<T>>) -> Consumer
     where
         C: Codec<T>,
     {
@@ -220,13 +224,13 @@ impl<C> ConsumerBuilder<C> {
     pub fn at_most_once<T: Send + 'static>(
         self,
         store: impl DedupStore,
-        handler: impl Handler<T>,
+        handler: impl Handler<Message<T>>,
     ) -> Consumer
     where
         C: Codec<T>,
     {
         let settings = Arc::new(self.settings);
-        let (ledger, service) = Ledger::new(Arc::new(store));
+        let (ledger, service) = Ledger::new(Arc::new(store), settings.clone());
         let runner = Runner::new(settings.clone(), self.codec, handler);
         let guarantee = AtMostOnce { runner, ledger: ledger.clone() };
         Consumer::new(settings, self.sources, guarantee, Some((ledger, service)))

@@ -1,18 +1,22 @@
 //! What a user builds and runs.
 
 mod builder;
+mod handle;
 mod settings;
 mod status;
 
 use std::sync::Arc;
 
+use futures_util::FutureExt;
 use futures_util::future::BoxFuture;
-use tokio::sync::watch;
+use tokio::sync::{mpsc, watch};
+use tokio_util::sync::CancellationToken;
 use tracing::Instrument;
 
 pub use self::builder::ConsumerBuilder;
+pub use self::handle::Handle;
 pub(crate) use self::settings::{DEFAULT_LEASE, LONGEST_SPAN, Settings};
-pub use self::status::{Counts, Handle, Problem, Status};
+pub use self::status::{Counts, Oldest, Problem, Status, Wait};
 use crate::guarantee::{Guarantee, Ledger};
 use crate::pipeline::{self, Parts};
 use crate::source::MessageSource;
@@ -33,6 +37,8 @@ pub struct Consumer {
     ledger: Option<(Ledger, BoxFuture<'static, ()>)>,
     can_stop_lanes: bool,
     status: watch::Sender<Status>,
+    pauses: mpsc::UnboundedReceiver<bool>,
+    handle: Handle,
 }
 
 impl Consumer {
@@ -51,16 +57,23 @@ impl Consumer {
         ledger: Option<(Ledger, BoxFuture<'static, ()>)>,
     ) -> Self {
         let (guarantee, status) = (Arc::new(guarantee), watch::Sender::default());
-        Self { settings, sources, guarantee, ledger, can_stop_lanes: true, status }
+        let (pause, pauses) = mpsc::unbounded_channel();
+        let handle = Handle {
+            name: settings.name.as_str().into(),
+            status: status.subscribe(),
+            pause,
+            shutdown: CancellationToken::new(),
+        };
+        Self { settings, sources, guarantee, ledger, can_stop_lanes: true, status, pauses, handle }
     }
 
     fn unable_to_stop_lanes(self) -> Self {
         Self { can_stop_lanes: false, ..self }
     }
 
-    /// A handle that shows how the consumer is doing while it runs.
+    /// A handle that watches and steers the consumer while it runs.
     pub fn handle(&self) -> Handle {
-        Handle(self.status.subscribe())
+        self.handle.clone()
     }
 
     /// Runs until `shutdown` resolves, then lets running handlers finish, settles their messages and
@@ -70,12 +83,14 @@ impl Consumer {
     /// is waited for. Dropping the future is as safe as a crash.
     pub async fn run_until(self, shutdown: impl Future<Output = ()>) -> Result<(), Error> {
         let span = tracing::info_span!("consumer", name = self.settings.name);
-        let _stopped = ShowStopped(self.status.clone());
+        let _stopped = ShowStopped(self.status.clone(), self.settings.clone());
+        let asked = self.handle.shutdown.clone();
+        let shutdown = asked.run_until_cancelled(shutdown).map(drop);
         pipeline::run(self.into_parts().map_err(Error::Config)?, shutdown).instrument(span).await
     }
 
     fn into_parts(self) -> Result<Parts, String> {
-        let Self { settings, sources, guarantee, ledger, can_stop_lanes, status } = self;
+        let Self { settings, sources, guarantee, ledger, can_stop_lanes, status, pauses, .. } = self;
         if sources.all.is_empty() {
             return Err("the consumer has no source; add one with `.source(…)`".to_owned());
         }
@@ -99,15 +114,18 @@ impl Consumer {
             id.check().map(|()| (source, id))
         };
         let sources = sources.all.into_iter().map(with_id).collect::<Result<_, _>>()?;
-        Ok(Parts { settings, sources, longest_hold, guarantee, ledger, status })
+        Ok(Parts { settings, sources, longest_hold, guarantee, ledger, status, pauses })
     }
 }
 
-struct ShowStopped(watch::Sender<Status>);
+struct ShowStopped(watch::Sender<Status>, Arc<Settings>);
 
 impl Drop for ShowStopped {
     fn drop(&mut self) {
-        self.0.send_modify(|status| status.is_running = false);
+        self.0.send_modify(|status| {
+            status.is_running = false;
+            self.1.metrics().show(status, &status.counts);
+        });
     }
 }
 

@@ -1,7 +1,7 @@
 //! A consumer's settings, their defaults, and the ones that are refused.
 
 use std::fmt;
-use std::sync::{Arc, LazyLock};
+use std::sync::{Arc, LazyLock, OnceLock};
 use std::time::Duration;
 
 use tokio::sync::RwLock;
@@ -9,6 +9,7 @@ use tokio::sync::RwLock;
 use crate::identity::MAX_NAME_BYTES;
 use crate::scheduler::{Backoff, Load};
 use crate::source::Delivery;
+use crate::telemetry::Metrics;
 use crate::{Content, Lanes};
 
 pub(crate) const DEFAULT_LEASE: Duration = Duration::from_secs(10);
@@ -36,12 +37,13 @@ pub(crate) struct Settings {
     pub(crate) drain: Duration,
     pub(crate) buffer: Load,
     pub(crate) max_body_bytes: usize,
-    pub(crate) group_commit: bool,
+    pub(crate) largest_group: Option<usize>,
     pub(crate) stop_lane_after_park: bool,
     pub(crate) park_unknown_outcomes: bool,
     pub(crate) park_older_than_retention: bool,
     pub(crate) brake: bool,
     pub(crate) solitude: Arc<RwLock<()>>,
+    pub(super) metrics: OnceLock<Metrics>,
 }
 
 impl Settings {
@@ -61,13 +63,19 @@ impl Settings {
             drain: Duration::from_secs(20),
             buffer: Load { messages: 10_000, bytes: 64 << 20 },
             max_body_bytes: 128 << 20,
-            group_commit: true,
+            largest_group: None,
             stop_lane_after_park: false,
             park_unknown_outcomes: false,
             park_older_than_retention: false,
             brake: true,
             solitude: SOLITUDE.clone(),
+            metrics: OnceLock::new(),
         }
+    }
+
+    /// Registered at first use, so that a recorder can be installed any time before the consumer runs.
+    pub(crate) fn metrics(&self) -> &Metrics {
+        self.metrics.get_or_init(|| Metrics::register(&self.name))
     }
 
     /// How long a failing message is held: every wait, and one attempt that times out.
@@ -94,6 +102,8 @@ impl Settings {
             format!("a consumer's name must be 1 to {MAX_NAME_BYTES} bytes of printable text")
         } else if self.concurrency == Some(0) {
             "`concurrency` is 0, so nothing would run; set 1 or more".to_owned()
+        } else if self.largest_group == Some(0) {
+            "`largest_group` is 0, so nothing would run; set 1 or more".to_owned()
         } else if self.max_attempts == 0 {
             "`max_attempts` is 0, so nothing would run; set 1 or more".to_owned()
         } else if self.buffer.messages == 0 || self.buffer.bytes == 0 {

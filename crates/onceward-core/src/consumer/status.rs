@@ -1,20 +1,9 @@
-use tokio::sync::watch;
+use std::time::Duration;
 
-/// Watches a consumer from elsewhere. Get it from [`Consumer::handle`](super::Consumer::handle).
-#[derive(Clone, Debug)]
-pub struct Handle(pub(super) watch::Receiver<Status>);
+use serde::Serialize;
 
-impl Handle {
-    /// How the consumer is doing now, or was when it stopped.
-    pub fn status(&self) -> Status {
-        self.0.borrow().clone()
-    }
-
-    /// Waits for a status that meets the condition. `None` means that the consumer stopped first.
-    pub async fn wait_until(&self, condition: impl FnMut(&Status) -> bool) -> Option<Status> {
-        self.0.clone().wait_for(condition).await.ok().map(|status| status.clone())
-    }
-}
+use crate::Key;
+use crate::source::Origin;
 
 /// How a consumer is doing.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -22,6 +11,10 @@ impl Handle {
 pub struct Status {
     /// Whether it has connected and not yet stopped.
     pub is_running: bool,
+    /// Whether its [`Handle`](crate::Handle) has paused it. That is no problem.
+    pub is_paused: bool,
+    /// Whether it is shutting down.
+    pub is_draining: bool,
     /// What it has done since it started.
     pub counts: Counts,
     /// Deliveries received and not yet settled.
@@ -30,6 +23,11 @@ pub struct Status {
     pub in_flight: usize,
     /// What keeps it from making progress.
     pub problems: Vec<Problem>,
+    /// What its partitions and queues have that is not settled, where the broker can tell. It is asked
+    /// every 5 s.
+    pub lag: Option<u64>,
+    /// The oldest held message of each partition or queue, as of at most 250 ms ago.
+    pub oldest: Vec<Oldest>,
 }
 
 impl Status {
@@ -40,7 +38,7 @@ impl Status {
 }
 
 /// What has happened to a consumer's deliveries.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize)]
 #[non_exhaustive]
 pub struct Counts {
     /// Had their effect.
@@ -60,7 +58,8 @@ pub struct Counts {
 }
 
 /// Why a consumer is unhealthy. It holds its messages, and recovers by itself.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
+#[serde(rename_all = "kebab-case")]
 #[non_exhaustive]
 pub enum Problem {
     /// A broker cannot be reached.
@@ -75,4 +74,51 @@ pub enum Problem {
     Braked,
     /// Messages are held, and none has been settled for as long as the handler time-out.
     Stalled,
+}
+
+/// The message that a partition or queue has been waiting on for longest.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Oldest {
+    /// Where it came from.
+    pub origin: Origin,
+    /// Its dedup key, if it has one.
+    pub key: Option<Key>,
+    /// How long it has been held.
+    pub age: Duration,
+    /// The attempts that it had spent at its last failure here.
+    pub attempts: u32,
+    /// Why it is not finished.
+    pub waits_for: Wait,
+}
+
+/// What a held message is waiting for.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "kebab-case")]
+#[non_exhaustive]
+pub enum Wait {
+    /// Its handler, which is running.
+    Handler,
+    /// A free place to run in.
+    Turn,
+    /// An earlier message of its lane.
+    Lane,
+    /// A copy of it in this process.
+    Copy,
+    /// Another process that has claimed it, or a lock in the database.
+    Owner,
+    /// The end of its backoff.
+    Retry,
+    /// The store.
+    Store,
+    /// The dependency that a handler reported down.
+    Dependency,
+    /// The brake's next probe.
+    Brake,
+    /// Its dead letter to be stored.
+    DeadLetters,
+    /// A replay of its dead letter, since it has stopped its lane.
+    Replay,
+    /// The end of a pause.
+    Resume,
 }

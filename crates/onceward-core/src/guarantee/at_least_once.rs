@@ -4,32 +4,35 @@ use async_trait::async_trait;
 use tokio_util::sync::CancellationToken;
 
 use super::attempt::Verdict;
-use super::{Guarantee, Job, Outcome, Report, Runner};
-use crate::{Codec, Handler};
+use super::{Guarantee, Job, Outcome, Report, Runner, Shift};
+use crate::{Codec, Handler, Message};
 
 pub(crate) struct AtLeastOnce<T, C, H> {
-    pub(crate) runner: Runner<T, C, H>,
+    pub(crate) runner: Runner<Message<T>, C, H>,
 }
 
 #[async_trait]
-impl<T: Send + 'static, C: Codec<T>, H: Handler<T>> Guarantee for AtLeastOnce<T, C, H> {
-    async fn run(&self, jobs: Vec<Job>, cancel: &CancellationToken) -> Report {
-        Report::of_each(jobs, |job| self.run_one(job, cancel)).await
+impl<T: Send + 'static, C: Codec<T>, H: Handler<Message<T>>> Guarantee for AtLeastOnce<T, C, H> {
+    async fn run(&self, jobs: Vec<Job>, shift: &Shift) -> Report {
+        shift.each(jobs, |job| self.run_one(job, &shift.cancel)).await
     }
 }
 
-impl<T: Send + 'static, C: Codec<T>, H: Handler<T>> AtLeastOnce<T, C, H> {
+impl<T: Send + 'static, C: Codec<T>, H: Handler<Message<T>>> AtLeastOnce<T, C, H> {
     async fn run_one(&self, job: Job, cancel: &CancellationToken) -> Outcome {
         let runner = &self.runner;
+        if cancel.is_cancelled() {
+            return Outcome::Returned;
+        }
         let message = match runner.decode(&job) {
             Ok(message) => message.map(|message| message.after(job.attempts)),
             Err(parking) => return Outcome::Park(parking),
         };
-        match runner.attempt(&job, message, cancel, |message| runner.handler.handle(message)).await
+        match runner.attempt(message, job.dependency_is_up, cancel, |message| runner.handler.handle(message)).await
         {
             Verdict::Applied => Outcome::Applied,
             Verdict::AlreadyApplied => Outcome::Duplicate,
-            Verdict::Failed(failure) => job.after(failure, &job.local_tally(), &runner.settings),
+            Verdict::Failed(failure) => job.after(&failure, &job.local_tally(), &runner.settings),
             Verdict::DependencyDown => Outcome::DependencyDown,
             Verdict::Cancelled => Outcome::Returned,
         }

@@ -5,23 +5,23 @@ use tokio_util::sync::CancellationToken;
 
 use super::attempt::Verdict;
 use super::rules::UNUSED;
-use super::{Guarantee, Job, Ledger, Outcome, Report, Runner};
+use super::{Guarantee, Job, Ledger, Outcome, Report, Runner, Shift};
 use crate::store::Change;
-use crate::{Codec, Handler};
+use crate::{Codec, Handler, Message};
 
 pub(crate) struct AtMostOnce<T, C, H> {
-    pub(crate) runner: Runner<T, C, H>,
+    pub(crate) runner: Runner<Message<T>, C, H>,
     pub(crate) ledger: Ledger,
 }
 
 #[async_trait]
-impl<T: Send + 'static, C: Codec<T>, H: Handler<T>> Guarantee for AtMostOnce<T, C, H> {
-    async fn run(&self, jobs: Vec<Job>, cancel: &CancellationToken) -> Report {
-        Report::of_each(jobs, |job| self.run_one(job, cancel)).await
+impl<T: Send + 'static, C: Codec<T>, H: Handler<Message<T>>> Guarantee for AtMostOnce<T, C, H> {
+    async fn run(&self, jobs: Vec<Job>, shift: &Shift) -> Report {
+        shift.each(jobs, |job| self.run_one(job, &shift.cancel)).await
     }
 }
 
-impl<T: Send + 'static, C: Codec<T>, H: Handler<T>> AtMostOnce<T, C, H> {
+impl<T: Send + 'static, C: Codec<T>, H: Handler<Message<T>>> AtMostOnce<T, C, H> {
     async fn run_one(&self, job: Job, cancel: &CancellationToken) -> Outcome {
         let Self { runner, ledger } = self;
         let message = match runner.decode(&job) {
@@ -29,7 +29,7 @@ impl<T: Send + 'static, C: Codec<T>, H: Handler<T>> AtMostOnce<T, C, H> {
             Ok(Err(parking)) | Err(parking) => return Outcome::Park(parking),
         };
         let claim = job.claim(runner.settings.lease);
-        let tally = match job.acquired(ledger.claim(claim.clone()).await) {
+        let tally = match job.acquired(ledger.claim(vec![claim.clone()]).await.next().flatten()) {
             Ok((tally, _)) => tally,
             Err(outcome) => return outcome,
         };
@@ -41,7 +41,7 @@ impl<T: Send + 'static, C: Codec<T>, H: Handler<T>> AtMostOnce<T, C, H> {
             return Outcome::LeaseLost;
         }
         let handle = |message| runner.handler.handle(message);
-        let error = match runner.attempt(&job, Ok(message), cancel, handle).await {
+        let error = match runner.attempt(Ok(message), job.dependency_is_up, cancel, handle).await {
             Verdict::Applied => return Outcome::Applied,
             Verdict::AlreadyApplied => return Outcome::Duplicate,
             Verdict::Failed(failure) => failure.error,

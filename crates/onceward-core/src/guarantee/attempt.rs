@@ -2,17 +2,22 @@
 
 use std::marker::PhantomData;
 use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::pin::pin;
+use std::slice::Chunks;
 use std::sync::Arc;
 use std::time::Duration;
 
 use futures_util::FutureExt;
+use futures_util::future::poll_immediate;
+use tokio::time::{Instant, timeout_at};
 use tokio_util::sync::CancellationToken;
 
 use super::Job;
 use crate::consumer::Settings;
 use crate::dead_letter::{Parking, clean};
 use crate::handler::{Kind, panic_text};
-use crate::{BoxError, Codec, HandlerError, Message, Reason};
+use crate::telemetry::Trace;
+use crate::{BoxError, Codec, HandlerError, Input, Message, Reason};
 
 /// How one call of the handler ended.
 #[derive(Debug)]
@@ -46,21 +51,26 @@ impl Failure {
 pub(super) type Decoded<T> = Result<Message<T>, Parking>;
 
 /// The user's codec and handler.
-pub(crate) struct Runner<T, C, H> {
+pub(crate) struct Runner<I, C, H> {
     pub(super) settings: Arc<Settings>,
     pub(super) handler: H,
     codec: C,
-    payload: PhantomData<fn() -> T>,
+    input: PhantomData<fn() -> I>,
 }
 
-impl<T, C: Codec<T>, H> Runner<T, C, H> {
+impl<I: Input, C: Codec<I::Payload>, H> Runner<I, C, H> {
     pub(crate) fn new(settings: Arc<Settings>, codec: C, handler: H) -> Self {
-        Self { settings, handler, codec, payload: PhantomData }
+        Self { settings, handler, codec, input: PhantomData }
+    }
+
+    /// Splits a group's runnable messages into the calls of the handler.
+    pub(super) fn calls<'a, M>(&self, runnable: &'a [M]) -> Chunks<'a, M> {
+        runnable.chunks(if I::IS_BATCH { usize::MAX } else { 1 })
     }
 
     /// An error means "park it without asking the store". Where a park stops the lane the store
     /// must be asked, to see the replay succeed, so there the failure waits for [`Self::attempt`].
-    pub(super) fn decode(&self, job: &Job) -> Result<Decoded<T>, Parking> {
+    pub(super) fn decode(&self, job: &Job) -> Result<Decoded<I::Payload>, Parking> {
         let decode = AssertUnwindSafe(|| self.codec.decode(&job.arrival.delivery.envelope));
         let payload = catch_unwind(decode)
             .unwrap_or_else(|panic| {
@@ -78,40 +88,53 @@ impl<T, C: Codec<T>, H> Runner<T, C, H> {
 
     pub(super) async fn attempt<F: Future<Output = Result<(), HandlerError>>>(
         &self,
-        job: &Job,
-        message: Decoded<T>,
+        input: Result<I, Parking>,
+        dependency_is_up: bool,
         cancel: &CancellationToken,
-        handle: impl FnOnce(Message<T>) -> F,
+        handle: impl FnOnce(I) -> F,
     ) -> Verdict {
-        let message = match message {
-            Ok(message) => message,
+        let input = match input {
+            Ok(input) => input,
             Err(parking) => return Verdict::Failed(Failure::new(parking.reason, &parking.error)),
         };
-        let limit = self.settings.handler_timeout;
+        let Settings { name, handler_timeout: limit, .. } = &*self.settings;
+        let trace = Trace::start(name, input.messages());
+        let started = Instant::now();
         // The call is inside, since a handler can panic before it returns its future.
-        let call = AssertUnwindSafe(async { handle(message).await }).catch_unwind();
-        let failure = match cancel.run_until_cancelled(tokio::time::timeout(limit, call)).await {
-            None => return Verdict::Cancelled,
-            Some(Ok(Ok(Ok(())))) => return Verdict::Applied,
-            Some(Ok(Ok(Err(error)))) => return judge(job, error),
-            Some(Ok(Err(panic))) => Failure::new(
+        let call = pin!(AssertUnwindSafe(async { handle(input).await }).catch_unwind());
+        let mut call = pin!(trace.around(call));
+        // A handler that never waits needs no timer.
+        let ending = match poll_immediate(&mut call).await {
+            Some(result) => Some(Ok(result)),
+            None => cancel.run_until_cancelled(timeout_at(started + *limit, call)).await,
+        };
+        self.settings.metrics().handler_time.record(started.elapsed());
+        let verdict = match ending {
+            None => Verdict::Cancelled,
+            Some(Ok(Ok(Ok(())))) => Verdict::Applied,
+            Some(Ok(Ok(Err(error)))) => trace.span.in_scope(|| judge(error, dependency_is_up)),
+            Some(Ok(Err(panic))) => Verdict::Failed(Failure::new(
                 Reason::Panicked,
                 &format!("the handler panicked: {}", panic_text(&*panic)),
-            ),
-            Some(Err(_)) => {
-                Failure::new(Reason::TimedOut, &format!("the handler ran for over {limit:?}"))
-            }
+            )),
+            Some(Err(_)) => Verdict::Failed(Failure::new(
+                Reason::TimedOut,
+                &format!("the handler ran for over {limit:?}"),
+            )),
         };
-        Verdict::Failed(failure)
+        if let Verdict::Failed(failure) = &verdict {
+            trace.fail(failure.reason);
+        }
+        verdict
     }
 }
 
-fn judge(job: &Job, error: HandlerError) -> Verdict {
+fn judge(error: HandlerError, dependency_is_up: bool) -> Verdict {
     let failure = Failure::new(Reason::Failed, &error.to_string());
     let failure = match error.kind {
         Kind::AlreadyApplied => return Verdict::AlreadyApplied,
-        Kind::DependencyDown if !job.dependency_is_up => {
-            tracing::warn!(key = %job.identity.key, error = failure.error, "a dependency is down");
+        Kind::DependencyDown if !dependency_is_up => {
+            tracing::warn!(error = failure.error, "a dependency is down");
             return Verdict::DependencyDown;
         }
         Kind::DependencyDown => failure,

@@ -1,7 +1,9 @@
 //! Runs work for as long as its lease can be renewed.
 
+use std::pin::pin;
 use std::time::Duration;
 
+use futures_util::future::poll_immediate;
 use tokio::time::{Instant, sleep, sleep_until, timeout_at};
 
 pub(super) enum Lost {
@@ -11,14 +13,19 @@ pub(super) enum Lost {
     Unattended,
 }
 
-/// The lease counts from when its claim or renewal was sent, which is no later than the store does.
-/// `renew` gives `None` if the store did not answer.
+/// The lease must still be running. It counts from when its claim or renewal was sent, which is no
+/// later than the store does. `renew` gives `None` if the store did not answer.
 pub(super) async fn under_lease<T, R: Future<Output = Option<bool>>>(
     lease: Duration,
     mut renewed: Instant,
     renew: impl Fn() -> R,
     work: impl Future<Output = T>,
 ) -> Result<T, Lost> {
+    let mut work = pin!(work);
+    // Work that never waits needs no timer.
+    if let Some(result) = poll_immediate(&mut work).await {
+        return Ok(result);
+    }
     let keep = async {
         loop {
             let deadline = renewed + lease;
@@ -44,7 +51,7 @@ pub(super) async fn under_lease<T, R: Future<Output = Option<bool>>>(
     tokio::select! {
         // After a stall, the work must not take another step on a lease that has run out.
         biased;
-        lost = keep => Err(lost),
+        lost = Box::pin(keep) => Err(lost),
         result = work => Ok(result),
     }
 }

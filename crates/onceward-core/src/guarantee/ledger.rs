@@ -1,7 +1,9 @@
 //! Turns many messages' calls to the store into few: whatever is waiting goes in one batch.
 
+use std::iter;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
+use std::task::{Poll, ready};
 use std::time::Duration;
 
 use futures_util::future::BoxFuture;
@@ -10,18 +12,21 @@ use tokio::sync::{mpsc, oneshot};
 use tokio::time::{sleep, timeout};
 
 use crate::Error;
+use crate::consumer::Settings;
 use crate::dead_letter::clean;
 use crate::scheduler::Backoff;
 use crate::store::{Claim, Claimed, DedupStore, Update};
+use crate::telemetry::StoreCall;
 
 /// A store that takes longer than this to answer counts as down.
 pub(super) const STORE_TIMEOUT: Duration = Duration::from_secs(10);
-const LARGEST_BATCH: usize = 256;
+/// A batch takes no more requests once it has this many questions.
+const FULL_BATCH: usize = 256;
 const CALLS_IN_FLIGHT: usize = 2;
 const SWEEP_INTERVAL: Duration = Duration::from_secs(10);
 const SWEEP_BREATHER: Duration = Duration::from_millis(20);
 
-type Request<Question, Answer> = (Question, oneshot::Sender<Answer>);
+type Request<Question, Answer> = (Vec<Question>, oneshot::Sender<Vec<Answer>>);
 
 #[derive(Clone)]
 pub(crate) struct Ledger {
@@ -33,15 +38,20 @@ pub(crate) struct Ledger {
 
 impl Ledger {
     /// The ledger answers for as long as the future is polled.
-    pub(crate) fn new(store: Arc<dyn DedupStore>) -> (Self, BoxFuture<'static, ()>) {
+    pub(crate) fn new(
+        store: Arc<dyn DedupStore>,
+        settings: Arc<Settings>,
+    ) -> (Self, BoxFuture<'static, ()>) {
         let (claims, claim_requests) = mpsc::unbounded_channel();
         let (updates, update_requests) = mpsc::unbounded_channel();
         let ledger = Self { store: store.clone(), claims, updates, stuck_writes: Arc::default() };
         let service = async move {
-            let store = &*store;
+            let (store, metrics) = (&*store, settings.metrics());
+            let claim = |batch: Vec<_>| async move { store.claim(&batch).await };
+            let update = |batch: Vec<_>| async move { store.update(&batch).await };
             futures_util::future::join3(
-                serve(claim_requests, |batch| async move { store.claim(&batch).await }),
-                serve(update_requests, |batch| async move { store.update(&batch).await }),
+                serve(claim_requests, &metrics.claim, claim),
+                serve(update_requests, &metrics.update, update),
                 sweep(store),
             )
             .await;
@@ -54,21 +64,29 @@ impl Ledger {
     }
 
     /// `None` means that the store is down, and may or may not have taken the claim.
-    pub(super) fn claim(&self, claim: Claim) -> impl Future<Output = Option<Claimed>> + use<> {
-        ask(&self.claims, claim)
+    pub(super) async fn claim(
+        &self,
+        claims: Vec<Claim>,
+    ) -> impl Iterator<Item = Option<Claimed>> + use<> {
+        let answers = ask(&self.claims, claims).await.unwrap_or_default();
+        answers.into_iter().map(Some).chain(iter::repeat(None))
     }
 
-    pub(super) fn try_update(&self, update: Update) -> impl Future<Output = Option<bool>> + use<> {
-        ask(&self.updates, update)
+    pub(super) async fn try_update(&self, updates: Vec<Update>) -> Option<Vec<bool>> {
+        ask(&self.updates, updates).await
     }
 
-    /// Repeats an update until the store answers. Meanwhile the ledger is stuck.
     pub(crate) async fn update(&self, update: Update) -> bool {
+        self.update_all(vec![update]).await == [true]
+    }
+
+    /// Repeats the updates until the store answers. Meanwhile the ledger is stuck.
+    pub(super) async fn update_all(&self, updates: Vec<Update>) -> Vec<bool> {
         let mut stuck = None;
         let mut failures = 0_u32;
         loop {
-            if let Some(accepted) = self.try_update(update.clone()).await {
-                return accepted;
+            if let Some(answers) = self.try_update(updates.clone()).await {
+                return answers;
             }
             stuck.get_or_insert_with(|| Stuck::new(&self.stuck_writes));
             failures = failures.saturating_add(1);
@@ -97,36 +115,48 @@ impl Drop for Stuck<'_> {
     }
 }
 
-fn ask<Q, A>(
+async fn ask<Q, A>(
     requests: &mpsc::UnboundedSender<Request<Q, A>>,
-    question: Q,
-) -> impl Future<Output = Option<A>> + use<Q, A> {
-    let (reply, answer) = oneshot::channel();
-    // If the service has ended, the dropped reply says so.
-    let _ = requests.send((question, reply));
-    answer.map(Result::ok)
+    questions: Vec<Q>,
+) -> Option<Vec<A>> {
+    if questions.is_empty() {
+        return Some(Vec::new());
+    }
+    let (reply, answers) = oneshot::channel();
+    requests.send((questions, reply)).ok()?;
+    answers.await.ok()
 }
 
 async fn serve<Q, A, F: Future<Output = Result<Vec<A>, Error>>>(
     mut requests: mpsc::UnboundedReceiver<Request<Q, A>>,
+    meter: &StoreCall,
     call: impl Fn(Vec<Q>) -> F,
 ) {
     let batches = stream::poll_fn(|context| {
-        let mut batch = Vec::new();
-        let count = requests.poll_recv_many(context, &mut batch, LARGEST_BATCH);
-        count.map(|count| (count > 0).then_some(batch))
+        let Some((mut batch, reply)) = ready!(requests.poll_recv(context)) else {
+            return Poll::Ready(None);
+        };
+        let mut replies = vec![(batch.len(), reply)];
+        while batch.len() < FULL_BATCH
+            && let Ok((questions, reply)) = requests.try_recv()
+        {
+            replies.push((questions.len(), reply));
+            batch.extend(questions);
+        }
+        Poll::Ready(Some((batch, replies)))
     });
-    let answer = |batch: Vec<Request<Q, A>>| {
-        let (questions, replies): (Vec<_>, Vec<_>) = batch.into_iter().unzip();
-        timeout(STORE_TIMEOUT, call(questions)).map(|result| match result {
-            Ok(Ok(answers)) if answers.len() == replies.len() => {
-                for (reply, answer) in replies.into_iter().zip(answers) {
-                    let _ = reply.send(answer);
+    let answer = |(batch, replies): (Vec<Q>, Vec<(usize, oneshot::Sender<Vec<A>>)>)| {
+        let asked = batch.len();
+        meter.time(timeout(STORE_TIMEOUT, call(batch))).map(move |result| match result {
+            Ok(Ok(answers)) if answers.len() == asked => {
+                let mut answers = answers.into_iter();
+                for (count, reply) in replies {
+                    let _ = reply.send(answers.by_ref().take(count).collect());
                 }
             }
-            Ok(Ok(_)) => warn_down(&"it gave the wrong number of answers"),
-            Ok(Err(error)) => warn_down(&error),
-            Err(_) => warn_down(&"it did not answer in time"),
+            Ok(Ok(_)) => meter.failed(&"it gave the wrong number of answers"),
+            Ok(Err(error)) => meter.failed(&error),
+            Err(_) => meter.failed(&"it did not answer in time"),
         })
     };
     batches.for_each_concurrent(CALLS_IN_FLIGHT, answer).await;
@@ -143,8 +173,4 @@ async fn sweep(store: &dyn DedupStore) {
         }
         sleep(if matches!(result, Ok(Ok(true))) { SWEEP_BREATHER } else { SWEEP_INTERVAL }).await;
     }
-}
-
-pub(super) fn warn_down(error: &dyn std::fmt::Display) {
-    tracing::warn!(error = clean(&error.to_string()), "the store failed; messages are held");
 }

@@ -3,6 +3,7 @@
 mod at_least_once;
 mod at_most_once;
 mod attempt;
+mod capacity;
 mod lease;
 mod leased;
 mod ledger;
@@ -14,11 +15,15 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use async_trait::async_trait;
+use futures_util::StreamExt;
+use futures_util::stream::FuturesUnordered;
+use tokio::sync::mpsc;
 use tokio_util::sync::CancellationToken;
 
 pub(crate) use self::at_least_once::AtLeastOnce;
 pub(crate) use self::at_most_once::AtMostOnce;
 pub(crate) use self::attempt::Runner;
+pub(crate) use self::capacity::{Capacity, Grouping};
 pub(crate) use self::leased::Leased;
 pub(crate) use self::ledger::Ledger;
 pub use self::once::{Once, Turn, run_once};
@@ -29,23 +34,45 @@ use crate::message::{Arrival, Identity};
 use crate::scheduler::Ticket;
 use crate::store::Owner;
 
-const DEFAULT_CONCURRENCY: usize = 256;
-
 #[async_trait]
 pub(crate) trait Guarantee: Send + Sync + 'static {
     fn capacity(&self, settings: &Settings) -> Capacity {
-        Capacity { groups: settings.concurrency.unwrap_or(DEFAULT_CONCURRENCY), largest_group: 1 }
+        Capacity::of_waves(settings)
     }
 
-    /// Runs one group, whose keys are distinct. Once `cancel` fires it winds up quickly.
-    async fn run(&self, jobs: Vec<Job>, cancel: &CancellationToken) -> Report;
+    /// Runs one group, whose keys are distinct, and gives each job one outcome.
+    async fn run(&self, jobs: Vec<Job>, shift: &Shift) -> Report;
 }
 
-#[derive(Clone, Copy, Debug)]
-pub(crate) struct Capacity {
-    /// How many groups run at once.
-    pub(crate) groups: usize,
-    pub(crate) largest_group: usize,
+/// A running group's line to the pipeline.
+#[derive(Clone)]
+pub(crate) struct Shift {
+    /// Once it fires, the group winds up quickly.
+    pub(crate) cancel: CancellationToken,
+    pub(crate) early: mpsc::UnboundedSender<Outcomes>,
+}
+
+impl Shift {
+    /// Hands in outcomes that need not wait for the rest of their group.
+    fn report(&self, outcomes: Outcomes) {
+        if !outcomes.is_empty() {
+            // If the pipeline has ended, the messages come again.
+            let _ = self.early.send(outcomes);
+        }
+    }
+
+    /// For guarantees whose messages share nothing.
+    async fn each<F: Future<Output = Outcome>>(
+        &self,
+        jobs: Vec<Job>,
+        run: impl Fn(Job) -> F,
+    ) -> Report {
+        let size = jobs.len();
+        let running: FuturesUnordered<_> =
+            jobs.into_iter().map(async |job| (job.ticket, run(job).await)).collect();
+        running.ready_chunks(size).for_each(async |outcomes| self.report(outcomes)).await;
+        Report::default()
+    }
 }
 
 /// One run of one delivery.
@@ -65,23 +92,14 @@ pub(crate) struct Job {
     pub(crate) dependency_is_up: bool,
 }
 
-#[derive(Debug)]
-pub(crate) struct Report {
-    /// One for each job, in order.
-    pub(crate) outcomes: Vec<(Ticket, Outcome)>,
-    /// The mean for a group that committed.
-    pub(crate) handler_time: Option<Duration>,
-}
+pub(crate) type Outcomes = Vec<(Ticket, Outcome)>;
 
-impl Report {
-    /// For guarantees whose messages share nothing.
-    async fn of_each<F: Future<Output = Outcome>>(jobs: Vec<Job>, run: impl Fn(Job) -> F) -> Self {
-        let mut outcomes = Vec::with_capacity(jobs.len());
-        for job in jobs {
-            outcomes.push((job.ticket, run(job).await));
-        }
-        Self { outcomes, handler_time: None }
-    }
+#[derive(Debug, Default)]
+pub(crate) struct Report {
+    /// Those that were not handed in early, in the order of their jobs.
+    pub(crate) outcomes: Outcomes,
+    /// How long each message held the others up, in a group that went through.
+    pub(crate) time_each: Option<Duration>,
 }
 
 /// How a job ended. Only the first three are durable, and let a delivery be settled.
@@ -105,7 +123,7 @@ pub(crate) enum Outcome {
     StoreDown,
     /// Its group met a lock time-out or deadlock.
     Contended,
-    /// Its group rolled back for another reason.
+    /// Its group failed for another reason.
     Regroup,
     /// It failed in a group, so the fault may be the group's.
     Separate,

@@ -68,15 +68,15 @@ impl Job {
     }
 
     /// Retries or parks, given the history before this failure.
-    pub(super) fn after(&self, failure: Failure, tally: &Tally, settings: &Settings) -> Outcome {
+    pub(super) fn after(&self, failure: &Failure, tally: &Tally, settings: &Settings) -> Outcome {
         let outcome_unknown = failure.outcome_unknown || tally.outcome_unknown;
-        let Failure { reason, error, delay, .. } = failure;
+        let Failure { reason, ref error, delay, .. } = *failure;
         let attempts = tally.attempts().saturating_add(1);
         let is_hopeless = matches!(reason, Reason::Rejected | Reason::Undecodable);
         if is_hopeless || attempts >= settings.max_attempts {
             return Outcome::Park(Parking {
                 reason,
-                error,
+                error: error.clone(),
                 attempts,
                 round: tally.round,
                 outcome_unknown,

@@ -2,14 +2,18 @@
 
 use std::sync::Arc;
 use std::task::{Context, Poll};
+use std::time::Duration;
 
 use futures_util::FutureExt;
 use futures_util::future::BoxFuture;
-use tokio::sync::mpsc;
+use tokio::sync::{mpsc, watch};
+use tokio::time::{sleep, timeout};
 use tokio_util::task::AbortOnDropHandle;
 
 use crate::source::{Event, Receipt, Revocation, Room, Subscription};
 use crate::{Error, Id};
+
+const LAG_INTERVAL: Duration = Duration::from_secs(5);
 
 pub(super) struct Link {
     pub(super) subscription: Arc<dyn Subscription>,
@@ -22,6 +26,8 @@ pub(super) struct Link {
     receiving: Option<Receiving>,
     settlements: mpsc::UnboundedSender<Settlement>,
     settler: AbortOnDropHandle<()>,
+    lag: watch::Receiver<Option<u64>>,
+    _lag_watcher: AbortOnDropHandle<()>,
 }
 
 struct Receiving {
@@ -40,7 +46,10 @@ impl Link {
     pub(super) fn new(subscription: Arc<dyn Subscription>, id: Id) -> Self {
         let (settlements, waiting) = mpsc::unbounded_channel();
         let settler = tokio::spawn(settle_then_close(subscription.clone(), waiting));
+        let (found, lag) = watch::channel(None);
         Self {
+ lag,
+_lag_watcher: AbortOnDropHandle::new(tokio::spawn(watch_lag(subscription.clone(), found))),
             subscription,
             id,
             is_connected: true,
@@ -72,6 +81,10 @@ impl Link {
         event
     }
 
+    pub(super) fn lag(&self) -> Option<u64> {
+        *self.lag.borrow()
+    }
+
     pub(super) fn settle(&mut self, receipt: Receipt) {
         self.unsent.receipts.push(receipt);
     }
@@ -90,6 +103,13 @@ impl Link {
 
     pub(super) fn close(self) -> impl Future<Output = ()> {
         self.settler.map(super::resume_panic)
+    }
+}
+
+async fn watch_lag(subscription: Arc<dyn Subscription>, found: watch::Sender<Option<u64>>) {
+    loop {
+        sleep(LAG_INTERVAL).await;
+        found.send_replace(timeout(LAG_INTERVAL, subscription.lag()).await.ok().flatten());
     }
 }
 

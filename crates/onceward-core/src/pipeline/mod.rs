@@ -3,17 +3,18 @@
 mod identify;
 mod link;
 mod park;
+mod status;
 
 use std::collections::BTreeMap;
 use std::future::poll_fn;
 use std::pin::{Pin, pin};
 use std::sync::Arc;
 use std::task::{Context, Poll};
-use std::time::Duration;
+use std::time::{Duration, SystemTime};
 
 use futures_util::FutureExt;
 use futures_util::future::{BoxFuture, Either, join_all};
-use tokio::sync::watch;
+use tokio::sync::{mpsc, watch};
 use tokio::task::{JoinError, JoinSet};
 use tokio::time::{Instant, Sleep, sleep_until, timeout_at};
 use tokio_util::sync::CancellationToken;
@@ -24,11 +25,11 @@ use self::identify::identify;
 use self::link::Link;
 use crate::consumer::Settings;
 use crate::dead_letter::clean;
-use crate::guarantee::{Guarantee, Job, Ledger, Report};
+use crate::guarantee::{Grouping, Guarantee, Job, Ledger, Outcomes, Report, Shift};
 use crate::scheduler::{Action, Scheduler, StreamId, Ticket};
-use crate::source::{Event, MessageSource, Room};
+use crate::source::{Event, MessageSource, Redelivery, Room};
 use crate::store::Owner;
-use crate::{Error, Id, Problem, Status};
+use crate::{Error, Id, Status};
 
 /// The end of the drain time that is kept for giving back claims and closing sources.
 const WIND_UP: Duration = Duration::from_secs(2);
@@ -41,6 +42,7 @@ pub(crate) struct Parts {
     pub(crate) guarantee: Arc<dyn Guarantee>,
     pub(crate) ledger: Option<(Ledger, BoxFuture<'static, ()>)>,
     pub(crate) status: watch::Sender<Status>,
+    pub(crate) pauses: mpsc::UnboundedReceiver<bool>,
 }
 
 enum Finished {
@@ -55,15 +57,19 @@ struct Pipeline {
     guarantee: Arc<dyn Guarantee>,
     ledger: Option<Ledger>,
     tasks: JoinSet<Finished>,
-    cancel: CancellationToken,
+    grouping: Grouping,
+    shift: Shift,
+    early: mpsc::UnboundedReceiver<Outcomes>,
+    pauses: mpsc::UnboundedReceiver<bool>,
     timer: Pin<Box<Sleep>>,
     status: watch::Sender<Status>,
+    surveyed_at: Instant,
     is_draining: bool,
     failure: Option<Error>,
 }
 
 pub(crate) async fn run(parts: Parts, shutdown: impl Future<Output = ()>) -> Result<(), Error> {
-    let Parts { settings, sources, longest_hold, guarantee, ledger, status } = parts;
+    let Parts { settings, sources, longest_hold, guarantee, ledger, status, pauses } = parts;
     let (ledger, ledger_service) = ledger.unzip();
     let mut shutdown = pin!(shutdown);
     let links = tokio::select! {
@@ -75,10 +81,15 @@ pub(crate) async fn run(parts: Parts, shutdown: impl Future<Output = ()>) -> Res
         .map(|service| AbortOnDropHandle::new(tokio::spawn(service.in_current_span())));
     let now = Instant::now();
     let capacity = guarantee.capacity(&settings);
+    let (reports, early) = mpsc::unbounded_channel();
     let mut pipeline = Pipeline {
         scheduler: Scheduler::new(settings.clone(), capacity, longest_hold, Owner::random().0, now),
         tasks: JoinSet::new(),
-        cancel: CancellationToken::new(),
+        grouping: capacity.grouping,
+shift: Shift { cancel: CancellationToken::new(), early: reports },
+early,
+pauses,
+surveyed_at: now,
         timer: Box::pin(sleep_until(now)),
         is_draining: false,
         failure: None,
@@ -135,7 +146,7 @@ impl Pipeline {
         let is_idle: fn(&Self) -> bool = |pipeline| pipeline.tasks.is_empty();
         if timeout_at(cut_off, self.work_until(is_idle)).await.is_err() {
             tracing::warn!(running = self.scheduler.running(), "the drain time is up; cancelling");
-            self.cancel.cancel();
+            self.shift.cancel.cancel();
             let _ = timeout_at(cut_off + wind_up / 3, self.work_until(is_idle)).await;
         }
         // Nothing may be running once its message has been given back.
@@ -161,6 +172,16 @@ impl Pipeline {
             while let Some(finished) = self.tasks.try_join_next() {
                 self.finish(finished, now);
             }
+        }
+        // After the tasks and outside tokio's budget, so that no group ends before its outcomes are in.
+        while let Some(outcomes) = next(&mut self.early, context) {
+            woke = true;
+            self.scheduler.concluded(outcomes, now);
+        }
+        while let Some(is_paused) = next(&mut self.pauses, context) {
+            woke = true;
+            tracing::info!(is_paused, "the consumer was paused or resumed");
+            self.scheduler.set_paused(is_paused, now);
         }
         for source in 0..self.links.len() {
             let room = if self.is_draining { Room::new(0, 0) } else { self.scheduler.room(source) };
@@ -188,6 +209,8 @@ impl Pipeline {
         let link = &mut self.links[source];
         match event {
             Ok(Event::Deliveries(deliveries)) => {
+                let again = deliveries.iter().filter(|delivery| delivery.redelivery == Redelivery::Yes);
+                self.settings.metrics().redeliveries.increment(again.count() as u64);
                 for delivery in deliveries {
                     self.scheduler.admit(source, identify(delivery, &link.id, &self.settings), now);
                 }
@@ -221,12 +244,16 @@ impl Pipeline {
         if !self.is_draining && !is_stuck {
             self.scheduler.start(now);
         }
-        let mut to_park = BTreeMap::<_, Vec<_>>::new();
+        let (mut to_park, clock) = (BTreeMap::<_, Vec<_>>::new(), SystemTime::now());
         while let Some(action) = self.scheduler.next_action() {
             match action {
                 Action::Run(jobs) => self.spawn_group(jobs),
                 Action::Park(item) => to_park.entry(item.source).or_default().push(item),
                 Action::Settle { source, receipt } => self.links[source].settle(receipt),
+                Action::Applied(sent, held) => {
+                    let since_sent = sent.and_then(|sent| clock.duration_since(sent).ok());
+                    self.settings.metrics().end_to_end.record(since_sent.unwrap_or(held));
+                }
                 Action::SetPaused(id, paused) => {
                     self.links[id.source].subscription.set_paused(id.stream, paused)
                 }
@@ -248,44 +275,42 @@ impl Pipeline {
     }
 
     fn spawn_group(&mut self, jobs: Vec<Job>) {
-        let (guarantee, cancel) = (self.guarantee.clone(), self.cancel.clone());
-        let solitude = self.settings.solitude.clone();
+        let (guarantee, shift) = (self.guarantee.clone(), self.shift.clone());
+        let (solitude, grouping) = (self.settings.solitude.clone(), self.grouping);
         let group = async move {
             let _turn = if jobs.iter().any(|job| job.alone) {
                 Either::Left(solitude.write().await)
             } else {
                 Either::Right(solitude.read().await)
             };
-            Finished::Ran(guarantee.run(jobs, &cancel).await)
+            let size = jobs.len() as f64;
+            let (mut report, busy) = with_thread_time(guarantee.run(jobs, &shift)).await;
+            if grouping != Grouping::Transaction {
+                report.time_each = Some(busy.div_f64(size));
+            }
+            Finished::Ran(report)
         };
         self.tasks.spawn(group.in_current_span());
     }
+}
 
-    fn publish_status(&self, is_stuck: bool, now: Instant) {
-        let is_cut_off = self.links.iter().any(|link| !link.is_connected);
-        let mut problems: Vec<_> = (self.scheduler.problems(now))
-            .chain(is_stuck.then_some(Problem::StoreDown))
-            .chain(is_cut_off.then_some(Problem::BrokerDown))
-            .collect();
-        problems.sort_unstable();
-        problems.dedup();
-        let status = Status {
-            is_running: true,
-            counts: self.scheduler.counts(),
-            held: self.scheduler.held(),
-            in_flight: self.scheduler.running(),
-            problems,
-        };
-        self.status.send_if_modified(|shown| {
-            if shown.problems != status.problems {
-                match status.problems.as_slice() {
-                    [] => tracing::info!("the consumer is healthy again"),
-                    problems => tracing::warn!(?problems, "the consumer is unhealthy"),
-                }
-            }
-            std::mem::replace(shown, status) != *shown
-        });
+fn next<T>(channel: &mut mpsc::UnboundedReceiver<T>, context: &mut Context<'_>) -> Option<T> {
+    match channel.poll_recv(context) {
+        Poll::Ready(item) => item,
+        Poll::Pending => channel.try_recv().ok(),
     }
+}
+
+/// Also returns how long the work kept its thread.
+async fn with_thread_time<R>(mut work: BoxFuture<'_, R>) -> (R, Duration) {
+    let mut busy = Duration::ZERO;
+    poll_fn(|context| {
+        let started = Instant::now();
+        let result = work.poll_unpin(context);
+        busy += started.elapsed();
+        result.map(|result| (result, busy))
+    })
+    .await
 }
 
 /// Handlers' panics are caught where they happen, so one that ends a task is a bug to pass on.

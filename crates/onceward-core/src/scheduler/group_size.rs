@@ -2,44 +2,59 @@ use std::time::Duration;
 
 use tokio::time::Instant;
 
-/// Handler time that one group may fill. Slower handlers run alone, and so in parallel.
-const TIME_BUDGET: Duration = Duration::from_millis(25);
+use crate::guarantee::{Capacity, Grouping};
+
+/// Handler time that one transaction may fill. Slower handlers run alone, and so in parallel.
+const TRANSACTION_BUDGET: Duration = Duration::from_millis(25);
+/// Thread time that one wave may fill. Handlers that compute get tasks of their own.
+const WAVE_BUDGET: Duration = Duration::from_millis(2);
 const QUIET_SPELL: Duration = Duration::from_millis(250);
 const FIRST_GUESS: usize = 16;
 
-/// How many messages share a transaction. Groups whose handlers share rows deadlock, so the size
-/// halves at each sign of contention and grows by half after each quiet spell.
+/// How many messages form a group. Transactions whose handlers share rows deadlock, so the size halves
+/// at each sign of contention and grows by half after each quiet spell.
 #[derive(Debug)]
 pub(super) struct GroupSize {
     largest: usize,
+    budget: Option<Duration>,
     uncontended: usize,
-    changed_at: Instant,
-    handler_time: Option<Duration>,
+    /// `None` until the first contention. Before that, the size grows with every group.
+    changed_at: Option<Instant>,
+    time_each: Option<Duration>,
 }
 
 impl GroupSize {
-    pub(super) fn new(largest: usize, now: Instant) -> Self {
-        Self { largest, uncontended: FIRST_GUESS.min(largest), changed_at: now, handler_time: None }
+    pub(super) fn new(capacity: Capacity) -> Self {
+        let largest = capacity.largest_group;
+        let (budget, uncontended) = match capacity.grouping {
+            Grouping::Wave => (Some(WAVE_BUDGET), largest),
+            Grouping::Transaction => (Some(TRANSACTION_BUDGET), FIRST_GUESS.min(largest)),
+            Grouping::Batch => (None, largest),
+        };
+        Self { largest, budget, uncontended, changed_at: None, time_each: None }
     }
 
     pub(super) fn get(&self) -> usize {
-        let Some(handler_time) = self.handler_time else { return 1 };
-        let in_budget = TIME_BUDGET.as_nanos() / handler_time.as_nanos().max(1);
-        self.uncontended.min(in_budget.try_into().unwrap_or(usize::MAX)).max(1)
+        let in_budget = match (self.budget, self.time_each) {
+            (None, _) => usize::MAX,
+            (Some(_), None) => 1,
+            (Some(budget), Some(each)) => budget.div_duration_f64(each) as usize,
+        };
+        self.uncontended.min(in_budget).max(1)
     }
 
     pub(super) fn contended(&mut self, now: Instant) {
         self.uncontended = (self.get() / 2).max(1);
-        self.changed_at = now;
+        self.changed_at = Some(now);
     }
 
-    /// Takes the mean handler time of a group that met no contention.
-    pub(super) fn went_through(&mut self, handler_time: Duration, now: Instant) {
-        let smoothed = |earlier: Duration| (earlier * 3 + handler_time) / 4;
-        self.handler_time = Some(self.handler_time.map_or(handler_time, smoothed));
-        if now >= self.changed_at + QUIET_SPELL {
-            self.uncontended = (self.uncontended + self.uncontended.div_ceil(2)).min(self.largest);
-            self.changed_at = now;
+    /// Takes the time for each message of a group that met no contention.
+    pub(super) fn went_through(&mut self, time_each: Duration, now: Instant) {
+        let smoothed = |earlier: Duration| (earlier * 3 + time_each) / 4;
+        self.time_each = Some(self.time_each.map_or(time_each, smoothed));
+        if self.changed_at.is_none_or(|changed_at| now >= changed_at + QUIET_SPELL) {
+            self.uncontended = self.uncontended.saturating_add(self.uncontended.div_ceil(2)).min(self.largest);
+            self.changed_at = self.changed_at.and(Some(now));
         }
     }
 }
@@ -48,23 +63,28 @@ impl GroupSize {
 mod tests {
     use super::*;
 
-    #[test]
-    fn the_size_halves_under_contention_and_grows_back_while_it_is_quiet() {
-        let start = Instant::now();
-        let mut size = GroupSize::new(256, start);
-        size.went_through(Duration::from_micros(10), start);
-        size.contended(start);
-        assert_eq!(size.get(), 8);
-        size.went_through(Duration::from_micros(10), start + QUIET_SPELL / 2);
-        assert_eq!(size.get(), 8);
-        size.went_through(Duration::from_micros(10), start + QUIET_SPELL);
-        assert_eq!(size.get(), 12);
+    fn of(grouping: Grouping) -> GroupSize {
+        GroupSize::new(Capacity { grouping, places: 16, largest_group: 256, follows_lanes: true })
     }
 
     #[test]
-    fn slow_handlers_run_alone() {
-        let mut size = GroupSize::new(256, Instant::now());
-        size.went_through(Duration::from_millis(20), Instant::now());
-        assert_eq!(size.get(), 1);
+    fn the_size_halves_under_contention_and_grows_back_while_it_is_quiet() {
+        let (start, mut size) = (Instant::now(), of(Grouping::Transaction));
+        size.went_through(Duration::from_micros(10), start);
+        size.contended(start);
+        assert_eq!(size.get(), 12);
+        size.went_through(Duration::from_micros(10), start + QUIET_SPELL / 2);
+        assert_eq!(size.get(), 12);
+        size.went_through(Duration::from_micros(10), start + QUIET_SPELL);
+        assert_eq!(size.get(), 18);
+    }
+
+    #[test]
+    fn slow_handlers_run_alone_unless_they_take_batches() {
+        for (grouping, expected) in [(Grouping::Wave, 1), (Grouping::Transaction, 1), (Grouping::Batch, 256)] {
+            let mut size = of(grouping);
+            size.went_through(Duration::from_millis(20), Instant::now());
+            assert_eq!(size.get(), expected);
+        }
     }
 }

@@ -7,11 +7,12 @@ mod gates;
 mod group_size;
 mod queue;
 mod start;
+mod status;
 
 use std::cmp::Reverse;
 use std::collections::{BinaryHeap, VecDeque};
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, SystemTime};
 
 use tokio::time::Instant;
 
@@ -23,13 +24,13 @@ use self::group_size::GroupSize;
 use self::queue::Queue;
 use crate::consumer::Settings;
 use crate::dead_letter::Parking;
-use crate::guarantee::{Capacity, Job, Outcome, Report};
+use crate::guarantee::{Capacity, Job, Outcome, Outcomes, Report};
 use crate::message::Arrival;
 use crate::source::{Receipt, Room};
 use crate::store::Owner;
-use crate::{Counts, Problem, Reason};
+use crate::{Counts, Reason};
 
-const HOUSEKEEPING: Duration = Duration::from_millis(250);
+pub(crate) const HOUSEKEEPING: Duration = Duration::from_millis(250);
 const BUSY_POLL: Backoff = Backoff::millis(50, 500);
 const STOPPED_LANE_POLL: Duration = Duration::from_secs(1);
 
@@ -54,6 +55,8 @@ pub(crate) enum Action {
         source: usize,
         receipt: Receipt,
     },
+    /// A message had its effect. It was sent then, if it says, and had been held for this long.
+    Applied(Option<SystemTime>, Duration),
     SetPaused(StreamId, bool),
     /// A revoked stream has no more work running, and no more to settle.
     Stopped(StreamId),
@@ -82,6 +85,7 @@ struct Notes {
     /// How often the dependency had recovered when this message first reported it down.
     reported_down: Option<u32>,
     parking: Option<Box<Parking>>,
+    awaits_replay: bool,
 }
 
 #[derive(Debug)]
@@ -101,6 +105,7 @@ pub(crate) struct Scheduler {
     groups_running: usize,
     messages_running: usize,
     is_running_alone: bool,
+    is_paused: bool,
     unparkable: usize,
     progressed_at: Instant,
     next_housekeeping: Instant,
@@ -120,7 +125,7 @@ impl Scheduler {
             queue: Queue::new(settings.deduplicates),
             buffers: Buffers::new(settings.buffer),
             gates: Gates::new(settings.brake),
-            group_size: GroupSize::new(capacity.largest_group, now),
+            group_size: GroupSize::new(capacity),
             timers: BinaryHeap::new(),
             actions: VecDeque::new(),
             counts: Counts::default(),
@@ -128,6 +133,7 @@ impl Scheduler {
             groups_running: 0,
             messages_running: 0,
             is_running_alone: false,
+ is_paused: false,
             unparkable: 0,
             progressed_at: now,
             next_housekeeping: now + HOUSEKEEPING,
@@ -161,18 +167,29 @@ impl Scheduler {
         self.report_if_stopped(stream);
     }
 
+    /// Takes the end of a group.
     pub(crate) fn ran(&mut self, report: Report, now: Instant) {
         self.groups_running -= 1;
-        self.messages_running -= report.outcomes.len();
         self.is_running_alone = false;
         if report.outcomes.iter().any(|(_, outcome)| matches!(outcome, Outcome::Contended)) {
             self.group_size.contended(now);
-        } else if let Some(handler_time) = report.handler_time {
-            self.group_size.went_through(handler_time, now);
+        } else if let Some(time_each) = report.time_each {
+            self.group_size.went_through(time_each, now);
         }
-        let group = report.outcomes.len();
-        for (ticket, outcome) in report.outcomes {
-            self.conclude(ticket, outcome, group, now);
+        self.concluded(report.outcomes, now);
+    }
+
+    pub(crate) fn concluded(&mut self, outcomes: Outcomes, now: Instant) {
+        let together = outcomes.len();
+        self.messages_running -= together;
+        for (ticket, outcome) in outcomes {
+            self.conclude(ticket, outcome, together, now);
+        }
+    }
+
+    pub(crate) fn set_paused(&mut self, is_paused: bool, now: Instant) {
+        if std::mem::replace(&mut self.is_paused, is_paused) {
+            self.progressed_at = now;
         }
     }
 
@@ -209,7 +226,7 @@ impl Scheduler {
         if now >= self.next_housekeeping {
             self.next_housekeeping = now + HOUSEKEEPING;
             let starving =
-                self.queue.ready_count() == 0 && self.groups_running < self.capacity.groups;
+                self.queue.ready_count() == 0 && self.free_places() > 0;
             let changes = self.buffers.rebalance(self.queue.slots(), starving, now);
             self.actions
                 .extend(changes.into_iter().map(|(id, paused)| Action::SetPaused(id, paused)));
@@ -225,27 +242,6 @@ impl Scheduler {
 
     pub(crate) fn next_action(&mut self) -> Option<Action> {
         self.actions.pop_front()
-    }
-
-    pub(crate) fn counts(&self) -> Counts {
-        self.counts
-    }
-
-    pub(crate) fn held(&self) -> usize {
-        self.queue.len()
-    }
-
-    pub(crate) fn running(&self) -> usize {
-        self.messages_running
-    }
-
-    pub(crate) fn problems(&self, now: Instant) -> impl Iterator<Item = Problem> {
-        let is_holding = self.held() > 0;
-        let is_stalled = is_holding && now - self.progressed_at >= self.settings.handler_timeout;
-        // With nothing to probe with, an outage cannot be seen to end.
-        (self.gates.problems().filter(move |problem| is_holding || *problem == Problem::Braked))
-            .chain((self.unparkable > 0).then_some(Problem::DeadLettersDown))
-            .chain(is_stalled.then_some(Problem::Stalled))
     }
 
     fn conclude(&mut self, ticket: Ticket, outcome: Outcome, group: usize, now: Instant) {
@@ -266,6 +262,8 @@ impl Scheduler {
         match outcome {
             Outcome::Applied => {
                 self.counts.applied += 1;
+                let sent = slot.arrival.delivery.envelope.timestamp;
+                self.actions.push_back(Action::Applied(sent, now - slot.arrived));
                 self.buffers.stream(stream).applied += 1;
                 self.settle(ticket, now);
             }
@@ -339,7 +337,7 @@ impl Scheduler {
     /// through restarts, and asks the store now and then whether a replay has applied it.
     fn await_replay(&mut self, ticket: Ticket, now: Instant) {
         self.queue.release_key(ticket);
-        self.queue[ticket].notes = Notes { largest_group: Some(1), ..Notes::default() };
+        self.queue[ticket].notes = Notes { largest_group: Some(1), awaits_replay: true, ..Notes::default() };
         self.rest(ticket, now + STOPPED_LANE_POLL);
     }
 

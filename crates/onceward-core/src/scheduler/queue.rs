@@ -20,12 +20,12 @@ pub(super) struct Slot {
     pub(super) stream: StreamId,
     pub(super) arrived: Instant,
     pub(super) notes: Notes,
+    pub(super) phase: Phase,
     turn: u64,
-    phase: Phase,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-enum Phase {
+pub(super) enum Phase {
     /// An earlier message of its lane is unfinished.
     Behind,
     /// Another delivery of its key is unfinished.

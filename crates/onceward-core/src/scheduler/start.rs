@@ -5,7 +5,7 @@ use tokio::time::Instant;
 use super::gates::Passage;
 use super::queue::Slot;
 use super::{Action, Scheduler, Ticket};
-use crate::guarantee::{Job, Outcome};
+use crate::guarantee::{Grouping, Job, Outcome};
 use crate::source::Redelivery;
 use crate::store::Owner;
 
@@ -17,7 +17,8 @@ impl Scheduler {
     /// Starts all that may start now.
     pub(crate) fn start(&mut self, now: Instant) {
         while let Some(ticket) = self.queue.next_ready()
-            && self.groups_running < self.capacity.groups
+            && self.free_places() > 0
+&& !self.is_paused
             && !self.is_running_alone
         {
             let passage = self.gates.passage(now);
@@ -38,15 +39,27 @@ impl Scheduler {
             self.is_running_alone = alone;
             self.groups_running += 1;
             self.messages_running += group.len();
+            // Their keys differ, so the messages can share an owner.
+            self.next_owner = self.next_owner.wrapping_add(1);
             let jobs = group.into_iter().filter_map(|ticket| self.job(ticket, passage)).collect();
             self.actions.push_back(Action::Run(jobs));
         }
     }
 
-    /// Spreads the ready lanes over the free places, then fills up from within those lanes.
+    pub(super) fn free_places(&self) -> usize {
+        let is_wave = self.capacity.grouping == Grouping::Wave;
+        self.capacity.places - if is_wave { self.messages_running } else { self.groups_running }
+    }
+
+    /// Takes the heads of ready lanes, then fills up from within those lanes.
     fn take_group(&mut self, mut size: usize) -> Vec<Ticket> {
-        let free = self.capacity.groups - self.groups_running;
-        let lanes = self.queue.ready_count().div_ceil(free).min(size);
+        let (ready, free) = (self.queue.ready_count(), self.free_places());
+        let lanes = size.min(match self.capacity.grouping {
+            Grouping::Wave => ready.min(free),
+            // Its handlers run in turn, so the lanes are spread over the free places.
+            Grouping::Transaction => ready.div_ceil(free),
+            Grouping::Batch => ready,
+        });
         let mut group = Vec::with_capacity(lanes);
         while group.len() < lanes.min(size)
             && let Some(head) = self.queue.next_ready()
@@ -56,7 +69,8 @@ impl Scheduler {
             size = size.min(largest_group(&self.queue[head]));
             group.push(head);
         }
-        let mut heads = if group.len() < size { group.clone() } else { Vec::new() };
+        let has_room = self.capacity.follows_lanes && group.len() < size;
+let mut heads = if has_room { group.clone() } else { Vec::new() };
         for distance in 1.. {
             heads.retain(|&head| {
                 let fits = |slot: &Slot| group.len() < size.min(largest_group(slot));
@@ -76,7 +90,6 @@ impl Scheduler {
 
     fn job(&mut self, ticket: Ticket, passage: Passage) -> Option<Job> {
         let slot = &mut self.queue[ticket];
-        self.next_owner = self.next_owner.wrapping_add(1);
         let recoveries = self.gates.dependency_recoveries();
         Some(Job {
             ticket,

@@ -63,6 +63,7 @@ impl<S: DedupStore> DedupStore for Cached<S> {
             .filter(|(_, hit)| !**hit)
             .map(|(claim, _)| claim.clone())
             .collect();
+        crate::telemetry::count_cache_hits(claims.len() - misses.len());
         let mut answers =
             if misses.is_empty() { Vec::new() } else { self.store.claim(&misses).await? }
                 .into_iter();

@@ -18,7 +18,7 @@ use serde::{Deserialize, Serialize};
 #[cfg(feature = "cache")]
 pub use self::cached::Cached;
 pub use self::record::{Record, State};
-pub use self::transactional::{Admission, Entry, Fault, TransactionalStore};
+pub use self::transactional::{Admission, Entry, Fault, Terms, TransactionalStore};
 use crate::{Error, Key};
 
 /// Remembers which messages are running, done or parked.
@@ -65,7 +65,8 @@ impl<S: DedupStore + ?Sized> DedupStore for Arc<S> {
 }
 
 /// Tells one claim from every other claim of its key. It is stored as 16 hexadecimal digits.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(into = "String", try_from = "String")]
 pub struct Owner(pub u64);
 
 impl Owner {
@@ -80,6 +81,20 @@ impl Owner {
 impl fmt::Display for Owner {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{:016x}", self.0)
+    }
+}
+
+impl From<Owner> for String {
+    fn from(owner: Owner) -> Self {
+        owner.to_string()
+    }
+}
+
+impl TryFrom<String> for Owner {
+    type Error = std::num::ParseIntError;
+
+    fn try_from(digits: String) -> Result<Self, Self::Error> {
+        u64::from_str_radix(&digits, 16).map(Self)
     }
 }
 
@@ -185,6 +200,9 @@ pub enum Change {
         /// Whether the handler was cut off.
         outcome_unknown: bool,
     },
+    /// Gives the claim up after a run that may have had its effect, and that failed through what may
+    /// be another message's fault. It makes the outcome unknown, and counts nothing.
+    Doubt,
     /// Marks the message done, even if the lease has run out. Repeating it starts the retention again.
     Complete,
     /// Marks the claim's round parked. Anyone may, unless it is done, running or in a later round.

@@ -2,7 +2,7 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use super::{Change, Claim, Claimed, Tally, Update};
+use super::{Change, Claim, Claimed, Owner, Tally, Update};
 
 /// Where a message stands.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -28,7 +28,7 @@ pub struct Record {
     /// Where the message stands.
     pub state: State,
     /// The latest claim's owner. It outlasts the claim, so that a repeated update is recognised.
-    pub owner: Option<String>,
+    pub owner: Option<Owner>,
     /// When others may take over.
     pub lease_until: u64,
     /// Whether the latest claim ran alone.
@@ -52,7 +52,7 @@ impl Record {
     /// Answers a claim, and changes the record if it is acquired.
     pub fn claim(&mut self, claim: &Claim, now: u64) -> Claimed {
         self.forget_if_expired(now);
-        let owner = Some(claim.owner.to_string());
+        let owner = Some(claim.owner);
         let is_repeat = self.state == State::Held && self.owner == owner;
         let is_new_round = claim.round > self.tally.round;
         let fingerprints = self.fingerprint.as_deref().zip(claim.fingerprint.as_deref());
@@ -86,7 +86,7 @@ impl Record {
             self.take(claim, now);
             self.lease_until = now;
         }
-        let is_owner = self.owner == Some(claim.owner.to_string());
+        let is_owner = self.owner == Some(claim.owner);
         match (change, self.state) {
             (Change::Park, State::Done) => return false,
             (Change::Park, _) if self.tally.round > claim.round => return false,
@@ -96,7 +96,7 @@ impl Record {
                 self.state = State::Parked;
             }
             _ if !is_owner => return false,
-            (Change::Release { .. }, State::Open) => return true,
+            (Change::Release { .. } | Change::Doubt, State::Open) => return true,
             (Change::Complete, _) => self.state = State::Done,
             (Change::Renew, State::Held) => {
                 self.take(claim, now);
@@ -112,7 +112,11 @@ impl Record {
                     self.count_cut_off();
                 }
             }
-            (Change::Renew | Change::Release { .. }, _) => return false,
+            (Change::Doubt, State::Held) => {
+                self.state = State::Open;
+                self.tally.outcome_unknown = true;
+            }
+            (Change::Renew | Change::Release { .. } | Change::Doubt, _) => return false,
         }
         self.expires_at = after(now, claim.retention);
         true
@@ -136,7 +140,7 @@ impl Record {
 
     fn take(&mut self, claim: &Claim, now: u64) {
         self.state = State::Held;
-        self.owner = Some(claim.owner.to_string());
+        self.owner = Some(claim.owner);
         self.alone = claim.alone;
         self.lease_until = after(now, claim.lease);
         self.expires_at = after(self.lease_until, claim.retention);

@@ -20,12 +20,11 @@ pub trait TransactionalStore: DedupStore {
     /// Opens a transaction, inserts an inbox row for each new key, and answers for every entry.
     ///
     /// The keys are distinct. An inserted row keeps other transactions off its key. With several
-    /// entries it gives up quickly on any lock, since groups that share rows deadlock. The server
-    /// should end a transaction that hangs for much longer than `handler_timeout`.
+    /// entries it gives up quickly on any lock, since groups that share rows deadlock.
     async fn begin(
         &self,
         entries: &[Entry],
-        handler_timeout: Duration,
+        terms: Terms,
     ) -> Result<(Self::Tx, Vec<Admission>), Fault>;
 
     /// Fails if the handler that just ran has ended the transaction.
@@ -41,6 +40,23 @@ pub trait TransactionalStore: DedupStore {
     /// Recognises the errors that a handler passes on but is not to blame for. It is asked about
     /// each error in the chain of causes.
     fn excuse(&self, error: &(dyn std::error::Error + 'static)) -> Option<Fault>;
+}
+
+/// What a transaction will be used for.
+#[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
+pub struct Terms {
+    /// The server should end a transaction that hangs for much longer than this.
+    pub handler_timeout: Duration,
+    /// Whether one call handles all entries. It can take its locks in order, so they are worth a wait.
+    pub is_batch: bool,
+}
+
+impl Terms {
+    /// For a handler that takes one message at a time.
+    pub fn new(handler_timeout: Duration) -> Self {
+        Self { handler_timeout, is_batch: false }
+    }
 }
 
 /// One inbox row to insert.

@@ -106,6 +106,11 @@ pub struct Statements {
     pub expired_inbox: &'static str,
     pub expired_claims: &'static str,
 
+    /// Each takes the first and last key of a range, and gives its first 500 rows that have not expired:
+    /// the inbox with fingerprint and expiry, and the claims with their record and the time.
+    pub list_inbox: &'static str,
+    pub list_claims: &'static str,
+
     /// Takes the columns of an [`OutboxRow`] but its position, after the outbox's name.
     pub enqueue: &'static str,
     /// Takes an outbox's name, and the lanes and destinations to pass over. Gives the oldest 1,000 rows.

@@ -9,10 +9,13 @@ use super::{Dialect, Statements, Trouble, address};
 
 driver!(MySql);
 
-/// Joins SQL with `NOW`, in milliseconds since 1970, and `KEYS`, the parameter as a table `wanted(k)`.
+/// Joins SQL with `NOW`, in milliseconds since 1970, `KEYS`, the parameter as a table `wanted(k)`, and
+/// `RANGE`, which keeps the rows between the parameter's two keys.
 macro_rules! sql {
     (@ NOW) => { " (TIMESTAMPDIFF(MICROSECOND, '1970-01-01', UTC_TIMESTAMP(3)) DIV 1000) " };
     (@ KEYS) => { " JSON_TABLE(?, '$[*]' COLUMNS (k VARBINARY(1400) PATH '$')) AS wanted " };
+    (@ RANGE) => { " JOIN (SELECT CAST(? AS CHAR) AS pair) AS wanted ON dedup_key
+        BETWEEN CAST(JSON_UNQUOTE(JSON_EXTRACT(pair, '$[0]')) AS BINARY) AND CAST(JSON_UNQUOTE(JSON_EXTRACT(pair, '$[1]')) AS BINARY) " };
     (@ $text:literal) => { $text };
     ($($part:tt)*) => { concat!($(sql!(@ $part)),*) };
 }
@@ -87,6 +90,15 @@ impl Dialect for MySql {
         expired_claims: sql!(
             "SELECT CAST(dedup_key AS CHAR), NULL, 0 FROM onceward_claims WHERE expires_at <=" NOW
             "ORDER BY expires_at LIMIT 500 FOR UPDATE SKIP LOCKED"
+        ),
+
+        list_inbox: sql!(
+            "SELECT CAST(dedup_key AS CHAR), fingerprint, expires_at FROM onceward_inbox FORCE INDEX (PRIMARY)" RANGE
+            "WHERE expires_at >" NOW "ORDER BY dedup_key LIMIT 500"
+        ),
+        list_claims: sql!(
+            "SELECT CAST(dedup_key AS CHAR), record," NOW "FROM onceward_claims FORCE INDEX (PRIMARY)" RANGE
+            "WHERE expires_at >" NOW "ORDER BY dedup_key LIMIT 500"
         ),
 
         enqueue: "INSERT INTO onceward_outbox (outbox, lane, destination, headers, message_id, message_key, body)

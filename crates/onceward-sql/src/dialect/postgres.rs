@@ -23,7 +23,7 @@ impl Dialect for Postgres {
 
         restore: None,
 
-insert_inbox: (None, "INSERT INTO onceward_inbox AS inbox (dedup_key, fingerprint, expires_at)
+        insert_inbox: (None, "INSERT INTO onceward_inbox AS inbox (dedup_key, fingerprint, expires_at)
             SELECT entry->>0, entry->>1, now() + (entry->>2)::bigint * interval '1 millisecond'
             FROM jsonb_array_elements($1::jsonb) AS entry
             ON CONFLICT (dedup_key) DO NOTHING
@@ -55,6 +55,13 @@ insert_inbox: (None, "INSERT INTO onceward_inbox AS inbox (dedup_key, fingerprin
             ORDER BY expires_at LIMIT 500 FOR UPDATE SKIP LOCKED",
         expired_claims: "SELECT dedup_key, NULL::text, 0::bigint FROM onceward_claims WHERE expires_at <= now()
             ORDER BY expires_at LIMIT 500 FOR UPDATE SKIP LOCKED",
+
+        list_inbox: "SELECT dedup_key, fingerprint, (extract(epoch FROM expires_at) * 1000)::bigint FROM onceward_inbox
+            WHERE dedup_key BETWEEN $1::jsonb->>0 AND $1::jsonb->>1 AND expires_at > now()
+            ORDER BY dedup_key LIMIT 500",
+        list_claims: "SELECT dedup_key, record, (extract(epoch FROM now()) * 1000)::bigint FROM onceward_claims
+            WHERE dedup_key BETWEEN $1::jsonb->>0 AND $1::jsonb->>1 AND expires_at > now()
+            ORDER BY dedup_key LIMIT 500",
 
         enqueue: "WITH queued AS (
             INSERT INTO onceward_outbox (outbox, lane, destination, headers, message_id, message_key, body)

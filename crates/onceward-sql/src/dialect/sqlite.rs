@@ -26,7 +26,7 @@ impl Dialect for Sqlite {
 
         restore: None,
 
-// `WHERE true` keeps the parser from reading `ON CONFLICT` as a join.
+        // `WHERE true` keeps the parser from reading `ON CONFLICT` as a join.
         insert_inbox: (None, with_now!(
             "INSERT INTO onceward_inbox (dedup_key, fingerprint, expires_at)
             SELECT value->>0, value->>1, (value->>2) +",
@@ -58,6 +58,15 @@ impl Dialect for Sqlite {
 
         expired_inbox: with_now!("SELECT dedup_key, NULL, 0 FROM onceward_inbox WHERE expires_at <=", "LIMIT 500"),
         expired_claims: with_now!("SELECT dedup_key, NULL, 0 FROM onceward_claims WHERE expires_at <=", "LIMIT 500"),
+
+        list_inbox: with_now!(
+            "SELECT dedup_key, fingerprint, expires_at FROM onceward_inbox WHERE +expires_at >",
+            "AND dedup_key BETWEEN ?1->>0 AND ?1->>1 ORDER BY dedup_key LIMIT 500"
+        ),
+        list_claims: with_now!(
+            "SELECT dedup_key, record, now FROM onceward_claims, (SELECT",
+            "AS now) WHERE +expires_at > now AND dedup_key BETWEEN ?1->>0 AND ?1->>1 ORDER BY dedup_key LIMIT 500"
+        ),
 
         enqueue: "INSERT INTO onceward_outbox (outbox, lane, destination, headers, message_id, message_key, body)
             VALUES (?, ?, ?, ?, ?, ?, ?)",

@@ -73,6 +73,7 @@ impl<DB: Database> Outbox<DB> {
         } else if !is_name(&message.destination, MAX_DESTINATION_BYTES) {
             "an outbox message's destination must be 1 to 255 bytes of printable text"
         } else {
+            message.envelope = message.envelope.with_current_trace();
             let id = self.ids.stamp(&mut message.envelope);
             DB::enqueue(conn, self.name.clone(), row::write(message)).await?;
             self.enqueued.notify_one();

@@ -21,6 +21,7 @@ const STANDBY_POLL: Duration = Duration::from_millis(500);
 /// A wake-up can come before its commit, so the polls after one start short.
 const IDLE_POLLS: (Duration, Duration) = (Duration::from_millis(1), Duration::from_secs(1));
 const RETRY_DELAY: Duration = Duration::from_secs(1);
+const BACKLOG_INTERVAL: Duration = Duration::from_secs(10);
 /// Longer than any publisher waits for its confirms.
 const STEP_TIMEOUT: Duration = Duration::from_secs(90);
 
@@ -69,6 +70,7 @@ impl<'a, DB: Database> Relay<'a, DB> {
         tokio::select! {
             () = shutdown => {}
             () = listen => {}
+            () = show_backlog(self.outbox) => {}
             () = self.work() => {}
         }
         let release = self.lease.update(Change::Release { failure: None, outcome_unknown: false });
@@ -178,5 +180,17 @@ impl<'a, DB: Database> Relay<'a, DB> {
         let mut tx = self.outbox.store.transaction(DB::SQL.begin.to_owned()).await?;
         DB::change(tx.conn(), DB::SQL.delete_outbox, Some(array(positions))).await?;
         tx.commit().await
+    }
+}
+
+async fn show_backlog<DB: Database>(outbox: &Outbox<DB>) {
+    const NAME: &str = "onceward_outbox_backlog_messages";
+    metrics::describe_gauge!(NAME, "Committed, and not yet confirmed by a broker");
+    loop {
+        // The relay itself reports a database that is down.
+        if let Ok(Ok(backlog)) = timeout(STEP_TIMEOUT, outbox.backlog()).await {
+            metrics::gauge!(NAME, "outbox" => outbox.name.clone()).set(backlog as f64);
+        }
+        sleep(BACKLOG_INTERVAL).await;
     }
 }

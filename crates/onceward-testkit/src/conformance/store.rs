@@ -228,6 +228,7 @@ fn random_change(random: &mut fastrand::Rng) -> Change {
         0 => Change::Complete,
         1 | 2 => Change::Park,
         3 | 4 => Change::Renew,
+        5 => Change::Doubt,
         _ => {
             let failure = [None, Some(""), Some("it's \"€\" 100% \\ broken ")][random.usize(..3)];
             Change::Release {

@@ -41,6 +41,11 @@ impl<T> Member<T> {
         self.claimed.clone().unwrap_or_else(|| self.job.local_tally())
     }
 
+    pub(super) fn take_message(&mut self) -> Option<Decoded<T>> {
+        let attempts = self.tally().attempts();
+        Some(self.message.take()?.map(|message| message.after(attempts)))
+    }
+
     fn has_row(&self) -> bool {
         matches!(self.admission, Some(Admission::New | Admission::Tried))
     }
@@ -54,6 +59,15 @@ impl<T> Group<T> {
     /// The members without an outcome.
     pub(super) fn pending(&mut self) -> impl Iterator<Item = &mut Member<T>> {
         self.members.iter_mut().filter(|member| member.outcome.is_none())
+    }
+
+    pub(super) fn pending_places(&self) -> Vec<usize> {
+        (0..self.members.len()).filter(|&place| self.members[place].outcome.is_none()).collect()
+    }
+
+    /// How many members were not sent back unrun.
+    pub(super) fn taken_on(&self) -> usize {
+        self.members.iter().filter(|member| !matches!(member.outcome, Some(Outcome::Returned))).count()
     }
 
     pub(super) fn conclude_pending(&mut self, outcome: &Outcome) {

@@ -7,25 +7,23 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use async_trait::async_trait;
-use futures_util::future::join_all;
 use tokio::time::{Instant, timeout};
 use tokio_util::sync::CancellationToken;
 
 use self::group::{Group, Member};
 use super::attempt::{Failure, Verdict};
-use super::ledger::{STORE_TIMEOUT, warn_down};
+use super::ledger::STORE_TIMEOUT;
 use super::rules::UNUSED;
-use super::{Capacity, Guarantee, Job, Ledger, Outcome, Report, Runner};
+use super::{Capacity, Guarantee, Job, Ledger, Outcome, Report, Runner, Shift};
 use crate::consumer::Settings;
-use crate::store::{Admission, Entry, Fault, TransactionalStore};
-use crate::{Codec, Error, Reason, TransactionalHandler};
+use crate::store::{Admission, Entry, Fault, Terms, TransactionalStore};
+use crate::{Codec, Error, Input, Reason, TransactionalHandler};
 
-const LARGEST_GROUP: usize = 256;
 /// A group whose handlers turn out slow commits what it has after this long.
 const LONGEST_GROUP: Duration = Duration::from_secs(1);
 
-pub(crate) struct Transactional<T, C, H, S> {
-    pub(crate) runner: Runner<T, C, H>,
+pub(crate) struct Transactional<I, C, H, S> {
+    pub(crate) runner: Runner<I, C, H>,
     pub(crate) store: Arc<S>,
     pub(crate) ledger: Ledger,
 }
@@ -44,46 +42,42 @@ impl From<Fault> for Setback {
 }
 
 #[async_trait]
-impl<T, C, H, S> Guarantee for Transactional<T, C, H, S>
+impl<I, C, H, S> Guarantee for Transactional<I, C, H, S>
 where
-    T: Send + 'static,
-    C: Codec<T>,
-    H: TransactionalHandler<T, S::Tx>,
+    I: Input,
+    C: Codec<I::Payload>,
+    H: TransactionalHandler<I, S::Tx>,
     S: TransactionalStore,
 {
     fn capacity(&self, settings: &Settings) -> Capacity {
-        let connections = self.store.capacity().max(1);
-        Capacity {
-            groups: settings.concurrency.map_or(connections, |wanted| wanted.min(connections)),
-            largest_group: if settings.group_commit { LARGEST_GROUP } else { 1 },
-        }
+        Capacity::of_transactions(settings, I::IS_BATCH, self.store.capacity())
     }
 
-    async fn run(&self, jobs: Vec<Job>, cancel: &CancellationToken) -> Report {
+    async fn run(&self, jobs: Vec<Job>, shift: &Shift) -> Report {
         let mut group = Group { members: jobs.into_iter().map(|job| self.member(job)).collect() };
-        let mut ran = Vec::new();
-        let handler_time = match self.transact(&mut group, &mut ran, cancel).await {
-            Ok(handler_time) => handler_time,
+        let mut last_call = Vec::new();
+        let time_each = match self.transact(&mut group, &mut last_call, &shift.cancel).await {
+            Ok(handler_time) => Some(handler_time.div_f64(group.taken_on().max(1) as f64)),
             Err(setback) => {
-                self.recover(&mut group, &ran, setback).await;
+                self.recover(&mut group, &last_call, setback).await;
                 None
             }
         };
         self.release_claims(&mut group).await;
         let outcome =
-            |member: Member<T>| (member.job.ticket, member.outcome.unwrap_or(Outcome::Returned));
-        Report { outcomes: group.members.into_iter().map(outcome).collect(), handler_time }
+            |member: Member<I::Payload>| (member.job.ticket, member.outcome.unwrap_or(Outcome::Returned));
+        Report { outcomes: group.members.into_iter().map(outcome).collect(), time_each }
     }
 }
 
-impl<T, C, H, S> Transactional<T, C, H, S>
+impl<I, C, H, S> Transactional<I, C, H, S>
 where
-    T: Send + 'static,
-    C: Codec<T>,
-    H: TransactionalHandler<T, S::Tx>,
+    I: Input,
+    C: Codec<I::Payload>,
+    H: TransactionalHandler<I, S::Tx>,
     S: TransactionalStore,
 {
-    fn member(&self, mut job: Job) -> Member<T> {
+    fn member(&self, mut job: Job) -> Member<I::Payload> {
         job.watched |= job.is_too_old(&self.runner.settings);
         let (message, outcome) = match self.runner.decode(&job) {
             Ok(message) => (Some(message), None),
@@ -92,41 +86,37 @@ where
         Member { job, message, claimed: None, admission: None, outcome }
     }
 
-    /// Returns the mean handler time. `ran` gets the place of each member whose handler is called.
+    /// Returns the handlers' time. `last_call` gets the places of the members that ran last.
     async fn transact(
         &self,
-        group: &mut Group<T>,
-        ran: &mut Vec<usize>,
+        group: &mut Group<I::Payload>,
+        last_call: &mut Vec<usize>,
         cancel: &CancellationToken,
-    ) -> Result<Option<Duration>, Setback> {
-        let Some(mut tx) = self.admit(group).await? else { return Ok(None) };
-        let started = Instant::now();
-        for (place, member) in group.members.iter_mut().enumerate() {
-            let Some(message) = member.message.take().filter(|_| member.outcome.is_none()) else {
-                continue;
-            };
-            if cancel.is_cancelled() || (!ran.is_empty() && started.elapsed() > LONGEST_GROUP) {
-                member.outcome = Some(Outcome::Returned);
+    ) -> Result<Duration, Setback> {
+        let Some(mut tx) = self.admit(group).await? else { return Ok(Duration::ZERO) };
+        let (runner, started) = (&self.runner, Instant::now());
+        for call in runner.calls(&group.pending_places()) {
+            let members = &mut group.members;
+            if cancel.is_cancelled() || (!last_call.is_empty() && started.elapsed() > LONGEST_GROUP) {
+                call.iter().for_each(|&place| members[place].outcome = Some(Outcome::Returned));
                 continue;
             }
-            ran.push(place);
-            let message = message.map(|message| message.after(member.tally().attempts()));
-            let (runner, open) = (&self.runner, &mut tx);
-            match runner
-                .attempt(&member.job, message, cancel, |message| {
-                    runner.handler.handle(message, open)
-                })
-                .await
-            {
+            call.clone_into(last_call);
+            let dependency_is_up = call.iter().any(|&place| members[place].job.dependency_is_up);
+            let input = I::gather(call.iter().filter_map(|&place| members[place].take_message()));
+            let open = &mut tx;
+            let handle = |input| runner.handler.handle(input, open);
+            match runner.attempt(input, dependency_is_up, cancel, handle).await {
                 Verdict::Applied => in_time(self.store.check(&mut tx)).await?,
                 verdict => return Err(self.abandon(tx, verdict).await),
             }
         }
-        let handler_time = started.elapsed().checked_div(ran.len().try_into().unwrap_or(u32::MAX));
+        let handler_time = started.elapsed();
 
         let finished = group.pending().filter(|member| member.claimed.is_some());
         let finished: Vec<_> = finished.map(|member| member.key()).collect();
-        in_time(self.store.commit(tx, &group.unrun(), &finished)).await?;
+        let meter = &runner.settings.metrics().commit;
+ meter.time(in_time(self.store.commit(tx, &group.unrun(), &finished))).await?;
         group.pending().for_each(|member| member.claimed = None);
         group.conclude_pending(&Outcome::Applied);
         Ok(handler_time)
@@ -134,7 +124,7 @@ where
 
     /// Opens the transaction, if anything is left to run. Duplicates are weeded out before anyone
     /// is recorded, so that a replayed log costs no writes.
-    async fn admit(&self, group: &mut Group<T>) -> Result<Option<S::Tx>, Fault> {
+    async fn admit(&self, group: &mut Group<I::Payload>) -> Result<Option<S::Tx>, Fault> {
         let Some(tx) = self.begin(group).await? else { return Ok(None) };
         if !group.pending().any(|member| member.needs_claim()) {
             return Ok(Some(tx));
@@ -150,7 +140,7 @@ where
         Ok(tx)
     }
 
-    async fn begin(&self, group: &mut Group<T>) -> Result<Option<S::Tx>, Fault> {
+    async fn begin(&self, group: &mut Group<I::Payload>) -> Result<Option<S::Tx>, Fault> {
         group.keep_lane_order();
         let entries: Vec<_> = group.pending().map(|member| member.entry()).collect();
         if entries.is_empty() {
@@ -166,8 +156,10 @@ where
     }
 
     async fn insert(&self, entries: &[Entry]) -> Result<(S::Tx, Vec<Admission>), Fault> {
-        let (tx, admissions) =
-            in_time(self.store.begin(entries, self.runner.settings.handler_timeout)).await?;
+        let settings = &self.runner.settings;
+        let terms = Terms { handler_timeout: settings.handler_timeout, is_batch: I::IS_BATCH };
+        let begin = in_time(self.store.begin(entries, terms));
+        let (tx, admissions) = settings.metrics().begin.time(begin).await?;
         if admissions.len() != entries.len() {
             return Err(unavailable("it gave the wrong number of answers"));
         }
@@ -175,11 +167,10 @@ where
     }
 
     /// The inbox row is the lock, so these claims need no lease.
-    async fn claim(&self, group: &mut Group<T>) {
+    async fn claim(&self, group: &mut Group<I::Payload>) {
         let members: Vec<_> = group.pending().filter(|member| member.needs_claim()).collect();
-        let claims =
-            members.iter().map(|member| self.ledger.claim(member.job.claim(Duration::ZERO)));
-        let answers = join_all(claims.collect::<Vec<_>>()).await;
+        let claims = members.iter().map(|member| member.job.claim(Duration::ZERO)).collect();
+        let answers = self.ledger.claim(claims).await;
         for (member, answer) in members.into_iter().zip(answers) {
             match member.job.acquired(answer) {
                 Ok((tally, _)) => {
@@ -216,24 +207,24 @@ where
     }
 
     /// Gives every member of a group that rolled back its outcome.
-    async fn recover(&self, group: &mut Group<T>, ran: &[usize], setback: Setback) {
+    async fn recover(&self, group: &mut Group<I::Payload>, last_call: &[usize], setback: Setback) {
         let verdict = match setback {
             Setback::Handler(verdict) => verdict,
             Setback::Fault(Fault::AlreadyApplied) => Verdict::AlreadyApplied,
-            Setback::Fault(Fault::Broken(error)) if !ran.is_empty() => {
+            Setback::Fault(Fault::Broken(error)) if !last_call.is_empty() => {
                 Verdict::Failed(Failure::new(Reason::Failed, &error.to_string()))
             }
             Setback::Fault(fault) => {
-                return group.conclude_pending(&excused(&fault, group.members.len()));
+                return group.conclude_pending(&self.excused(&fault, group.members.len()));
             }
         };
-        if let Some(&last) = ran.last() {
-            let had_company =
-                group.members.iter().filter(|member| member.admission.is_some()).count() > 1;
-            let member = &mut group.members[last];
-            member.outcome = Some(match verdict {
+        let had_company = group.members.iter().filter(|member| member.admission.is_some()).count() > 1;
+        for &place in last_call {
+            let member = &mut group.members[place];
+            member.outcome = Some(match &verdict {
                 Verdict::Applied | Verdict::Cancelled => Outcome::Returned,
                 Verdict::DependencyDown => Outcome::DependencyDown,
+                _ if last_call.len() > 1 => Outcome::Regroup,
                 _ if had_company => Outcome::Separate,
                 Verdict::AlreadyApplied => self.commit_row_alone(member).await,
                 Verdict::Failed(failure) => self.charge(member, failure).await,
@@ -242,50 +233,49 @@ where
         group.conclude_pending(&Outcome::Regroup);
     }
 
-    async fn commit_row_alone(&self, member: &mut Member<T>) -> Outcome {
+    async fn commit_row_alone(&self, member: &mut Member<I::Payload>) -> Outcome {
         let (entry, key) = (member.entry(), member.key());
         let committed = async {
             let (tx, _) = self.insert(&[entry]).await?;
             in_time(self.store.commit(tx, &[], &[key])).await
         };
         if let Err(fault) = committed.await {
-            return excused(&fault, 1);
+            return self.excused(&fault, 1);
         }
         member.claimed = None;
         Outcome::Duplicate
     }
 
     /// The store gets one try: if it is down, that is the likelier cause of the failure.
-    async fn charge(&self, member: &mut Member<T>, failure: Failure) -> Outcome {
+    async fn charge(&self, member: &mut Member<I::Payload>, failure: &Failure) -> Outcome {
         // It was rolled back, however it ended.
-        let failure = Failure { outcome_unknown: false, ..failure };
+        let failure = Failure { outcome_unknown: false, error: failure.error.clone(), cause: None, ..*failure };
         let release = failure.release(&member.job.claim(Duration::ZERO));
-        if self.ledger.try_update(release).await.is_none() {
+        if self.ledger.try_update(vec![release]).await.is_none() {
             return Outcome::StoreDown;
         }
         let tally = member.tally();
         member.claimed = None;
-        member.job.after(failure, &tally, &self.runner.settings)
+        member.job.after(&failure, &tally, &self.runner.settings)
     }
 
     /// A claim left standing would count as a crash. After an outage its owner asks again instead.
-    async fn release_claims(&self, group: &mut Group<T>) {
+    async fn release_claims(&self, group: &mut Group<I::Payload>) {
         let standing = (group.members.iter()).filter(|member| {
             member.claimed.is_some() && !matches!(member.outcome, Some(Outcome::StoreDown))
         });
-        let releases: Vec<_> =
-            standing.map(|member| member.job.claim(Duration::ZERO).update(UNUSED)).collect();
-        join_all(releases.into_iter().map(|release| self.ledger.update(release))).await;
+        let releases = standing.map(|member| member.job.claim(Duration::ZERO).update(UNUSED));
+        self.ledger.update_all(releases.collect()).await;
     }
-}
 
-fn excused(fault: &Fault, group_size: usize) -> Outcome {
-    match fault {
-        Fault::Contended if group_size > 1 => Outcome::Contended,
-        Fault::Contended | Fault::AlreadyApplied => Outcome::Busy,
-        Fault::Unavailable(error) | Fault::Broken(error) => {
-            warn_down(error);
-            Outcome::StoreDown
+    fn excused(&self, fault: &Fault, group_size: usize) -> Outcome {
+        match fault {
+            Fault::Contended if group_size > 1 => Outcome::Contended,
+            Fault::Contended | Fault::AlreadyApplied => Outcome::Busy,
+            Fault::Unavailable(error) | Fault::Broken(error) => {
+                self.runner.settings.metrics().commit.failed(error);
+                Outcome::StoreDown
+            }
         }
     }
 }

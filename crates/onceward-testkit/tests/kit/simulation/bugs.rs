@@ -6,7 +6,7 @@ use std::time::Duration;
 use async_trait::async_trait;
 use onceward_core::Error;
 use onceward_core::memory::MemoryStore;
-use onceward_core::store::{Change, Claim, Claimed, DedupStore, Owner, Update};
+use onceward_core::store::{Change, Claim, Claimed, DedupStore, Update};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Bug {
@@ -62,9 +62,7 @@ impl<S: DedupStore> DedupStore for Buggy<S> {
             Some(Bug::NoOwnerCheck) => {
                 for Update { claim, .. } in &mut updates {
                     let owner = self.records.record(&claim.key).and_then(|record| record.owner);
-                    claim.owner = owner.map_or(claim.owner, |owner| {
-                        Owner(u64::from_str_radix(&owner, 16).unwrap())
-                    });
+                    claim.owner = owner.unwrap_or(claim.owner);
                 }
             }
             _ => {}

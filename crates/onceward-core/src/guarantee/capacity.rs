@@ -1,0 +1,63 @@
+//! How much each guarantee runs at once, and in what groups.
+
+use crate::consumer::Settings;
+
+const DEFAULT_HANDLERS: usize = 256;
+const DEFAULT_BATCHES: usize = 4;
+const DEFAULT_GROUP: usize = 256;
+const DEFAULT_BATCH: usize = 500;
+/// With several waves under way, the store works on one while handlers run for another.
+const WAVES_AT_ONCE: usize = 2;
+
+/// What the messages of a group share.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Grouping {
+    /// Only a task and round trips. Their handlers run side by side, and each takes a place.
+    Wave,
+    /// A transaction, in which their handlers run in turn.
+    Transaction,
+    /// One call of the handler.
+    Batch,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Capacity {
+    pub(crate) grouping: Grouping,
+    /// How many calls of the handler run at once.
+    pub(crate) places: usize,
+    pub(crate) largest_group: usize,
+    /// Whether a group may have several messages of one lane, which needs a rollback to keep order.
+    pub(crate) follows_lanes: bool,
+}
+
+impl Capacity {
+    pub(super) fn of_waves(settings: &Settings) -> Self {
+        let places = settings.concurrency.unwrap_or(DEFAULT_HANDLERS);
+        let largest_group =
+            settings.largest_group.unwrap_or(DEFAULT_GROUP).min(places.div_ceil(WAVES_AT_ONCE));
+        Self { grouping: Grouping::Wave, places, largest_group, follows_lanes: false }
+    }
+
+    pub(super) fn of_batches(settings: &Settings) -> Self {
+        Self {
+            grouping: Grouping::Batch,
+            places: settings.concurrency.unwrap_or(DEFAULT_BATCHES),
+            largest_group: settings.largest_group.unwrap_or(DEFAULT_BATCH),
+            follows_lanes: false,
+        }
+    }
+
+    pub(super) fn of_transactions(settings: &Settings, is_batch: bool, connections: usize) -> Self {
+        let wanted = if is_batch {
+            Self::of_batches(settings)
+        } else {
+            Self {
+                grouping: Grouping::Transaction,
+                places: settings.concurrency.unwrap_or(connections),
+                largest_group: settings.largest_group.unwrap_or(DEFAULT_GROUP),
+                follows_lanes: true,
+            }
+        };
+        Self { places: wanted.places.min(connections).max(1), follows_lanes: true, ..wanted }
+    }
+}

@@ -1,0 +1,76 @@
+//! What the scheduler says about itself.
+
+use std::collections::BTreeMap;
+
+use tokio::time::Instant;
+
+use super::Scheduler;
+use super::queue::{Phase, Slot};
+use crate::{Counts, Oldest, Problem, Wait};
+
+impl Scheduler {
+    pub(crate) fn counts(&self) -> Counts {
+        self.counts
+    }
+
+    pub(crate) fn held(&self) -> usize {
+        self.queue.len()
+    }
+
+    pub(crate) fn running(&self) -> usize {
+        self.messages_running
+    }
+
+    pub(crate) fn is_paused(&self) -> bool {
+        self.is_paused
+    }
+
+    pub(crate) fn problems(&self, now: Instant) -> impl Iterator<Item = Problem> {
+        // With nothing to probe with, an outage cannot be seen to end.
+        let has_work = self.held() > 0 && !self.is_paused;
+        let is_stalled = has_work && now - self.progressed_at >= self.settings.handler_timeout;
+        (self.gates.problems().filter(move |problem| has_work || *problem == Problem::Braked))
+            .chain((self.unparkable > 0).then_some(Problem::DeadLettersDown))
+            .chain(is_stalled.then_some(Problem::Stalled))
+    }
+
+    /// It reads every held message. `is_stuck` says that outcomes are waiting for the store.
+    pub(crate) fn oldest(&self, is_stuck: bool, now: Instant) -> Vec<Oldest> {
+        let order = |slot: &Slot| (slot.arrived, slot.arrival.delivery.receipt.position);
+        let mut by_stream = BTreeMap::new();
+        for slot in self.queue.slots() {
+            let oldest = by_stream.entry(slot.stream).or_insert(slot);
+            if order(slot) < order(oldest) {
+                *oldest = slot;
+            }
+        }
+        let describe = |slot: &Slot| Oldest {
+            origin: slot.arrival.delivery.origin.clone(),
+            key: slot.arrival.key().cloned(),
+            age: now - slot.arrived,
+            attempts: slot.notes.attempts,
+            waits_for: self.wait_of(slot, is_stuck),
+        };
+        by_stream.into_values().map(describe).collect()
+    }
+
+    fn wait_of(&self, Slot { notes, phase, .. }: &Slot, is_stuck: bool) -> Wait {
+        match phase {
+            _ if notes.awaits_replay => Wait::Replay,
+            Phase::Active | Phase::Ready if is_stuck => Wait::Store,
+            _ if notes.parking.is_some() => Wait::DeadLetters,
+            Phase::Behind => Wait::Lane,
+            Phase::Copy => Wait::Copy,
+            Phase::Active | Phase::Resting if notes.waits > 0 => Wait::Owner,
+            Phase::Active => Wait::Handler,
+            Phase::Resting => Wait::Retry,
+            Phase::Ready if self.is_paused => Wait::Resume,
+            Phase::Ready => match self.gates.problems().next() {
+                Some(Problem::StoreDown) => Wait::Store,
+                Some(Problem::DependencyDown) => Wait::Dependency,
+                Some(_) => Wait::Brake,
+                None => Wait::Turn,
+            },
+        }
+    }
+}

@@ -1,0 +1,104 @@
+//! Reads dead letters through the group `<consumer>-dlq`, since RocketMQ cannot browse.
+//!
+//! A letter is acked in that group once it has been replayed, and otherwise given back.
+
+use std::collections::HashSet;
+use std::time::Duration;
+
+use async_trait::async_trait;
+use onceward_core::Error;
+use onceward_core::admin::{DeadLetters, Letter};
+use onceward_core::source::{Event, Receipt, Subscription};
+
+use crate::RocketMqSource;
+use crate::client::{Client, lock};
+use crate::filters::Filter;
+use crate::proxy::check_name;
+use crate::session::Plan;
+use crate::source::EVERY_TAG;
+use crate::subscription::{Reader, State};
+
+/// The shortest there is, since a command that is killed hides its letters for this long.
+const INVISIBILITY: Duration = Duration::from_secs(10);
+
+impl RocketMqSource {
+    #[doc(hidden)]
+    pub async fn dead_letters(&self, consumer: &str) -> Result<Box<dyn DeadLetters>, Error> {
+        let (name, replay_topic) = (format!("{consumer}-dlq"), format!("{consumer}-replay"));
+        check_name("topic", &replay_topic)?;
+        let plan = Plan {
+            proxy: self.proxy.clone(),
+            filters: vec![Filter::register(&self.proxy.address()?, &name, &name, EVERY_TAG)?],
+            group: name.clone(),
+            dead_letter_topic: name,
+            invisibility: INVISIBILITY,
+            prefetch: usize::MAX,
+            max_unpacked_bytes: self.max_unpacked_bytes,
+            is_finite: true,
+        };
+        Ok(Box::new(Pass { reader: Reader::start(plan).await?, replay_topic }))
+    }
+
+    /// Fails unless the proxy answers and has the consumer's own topics.
+    #[doc(hidden)]
+    pub async fn reach(&self, consumer: &str) -> Result<(), Error> {
+        let client = Client::new(self.proxy.clone());
+        client.route(&format!("{consumer}-dlq")).await?;
+        client.route(&format!("{consumer}-replay")).await.map(drop)
+    }
+}
+
+struct Pass {
+    reader: Reader,
+    replay_topic: String,
+}
+
+#[async_trait]
+impl DeadLetters for Pass {
+    /// The group no longer gets them.
+    async fn replayed(&mut self) -> Result<HashSet<String>, Error> {
+        Ok(HashSet::new())
+    }
+
+    /// Takes all at once, or a replay that is parked again would come round in the same pass.
+    async fn read(&mut self) -> Result<Vec<Letter>, Error> {
+        let (shared, pollers) = (&self.reader.shared, lock(&self.reader.pollers).len());
+        let mut letters = Vec::new();
+        loop {
+            let has_news = |state: &State| {
+                let is_quiet = state.deliveries.is_empty() && state.events.is_empty();
+                (!is_quiet || state.finished_pollers >= pollers).then_some(())
+            };
+            shared.until(has_news).await;
+            // They stay unseen, so that giving them back spends no retry where the server knows that flag.
+            let (event, is_finished) = shared.change(|state| {
+                let arrived = state.deliveries.drain(..);
+                letters.extend(arrived.map(|letter| Letter { envelope: letter.envelope, position: letter.receipt.position }));
+                (state.events.pop_front(), state.finished_pollers >= pollers)
+            });
+            match event {
+                Some(Event::Disconnected(error)) => return Err(error),
+                Some(_) => return Err(Error::backend("RocketMQ took letters back", "run the command again")),
+                None if is_finished => return Ok(letters),
+                None => {}
+            }
+        }
+    }
+
+    async fn replay(&mut self, letters: &[Letter]) -> Result<(), Error> {
+        let shared = &self.reader.shared;
+        if shared.change(|state| state.holds.stream()) > 0 {
+            return Err(Error::backend("RocketMQ took letters back", "run the command again"));
+        }
+        let receipt = |letter: &Letter| Receipt { stream: 0, position: letter.position };
+        let held: Vec<_> = letters.iter().map(|letter| (letter.envelope.clone(), receipt(letter))).collect();
+        let results = shared.forward(&self.replay_topic, held).await;
+        let sent = letters.iter().zip(&results).filter(|(_, result)| result.is_ok());
+        shared.ack(&sent.map(|(letter, _)| receipt(letter)).collect::<Vec<_>>());
+        results.into_iter().collect()
+    }
+
+    async fn close(&mut self) {
+        self.reader.close().await;
+    }
+}
