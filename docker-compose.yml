@@ -1,10 +1,32 @@
 # The servers for the examples and tests, on loopback only. `make services` starts them.
 name: onceward
 
+x-with-certificates: &with-certificates
+  volumes: ["tls:/tls:ro"]
+  depends_on:
+    certificates: { condition: service_completed_successfully }
+
+volumes:
+  tls:
+
+configs:
+  rabbitmq:
+    content: |
+      listeners.ssl.default = 5671
+      ssl_options.certfile = /tls/server.crt
+      ssl_options.keyfile = /tls/server.key
+
 services:
+  certificates:
+    # For its OpenSSL.
+    image: postgres:18
+    volumes: ["tls:/tls", "./integration/services:/services:ro"]
+    entrypoint: [bash, /services/certificates.sh, /tls]
+
   kafka:
+    <<: *with-certificates
     image: apache/kafka:4.1.0
-    ports: ["127.0.0.1:17092:17092", "127.0.0.1:17094:17094"]
+    ports: ["127.0.0.1:17092:17092", "127.0.0.1:17094:17094", "127.0.0.1:17096:17096"]
     environment:
       KAFKA_NODE_ID: 1
       KAFKA_PROCESS_ROLES: broker,controller
@@ -12,9 +34,13 @@ services:
       KAFKA_CONTROLLER_LISTENER_NAMES: CONTROLLER
       KAFKA_INTER_BROKER_LISTENER_NAME: CLIENT
       # Clients of RELAYED are sent to 17095, where a test's relay can cut their connections.
-      KAFKA_LISTENERS: CLIENT://:17092,CONTROLLER://:17093,RELAYED://:17094
-      KAFKA_ADVERTISED_LISTENERS: CLIENT://127.0.0.1:17092,RELAYED://127.0.0.1:17095
-      KAFKA_LISTENER_SECURITY_PROTOCOL_MAP: CLIENT:PLAINTEXT,CONTROLLER:PLAINTEXT,RELAYED:PLAINTEXT
+      KAFKA_LISTENERS: CLIENT://:17092,CONTROLLER://:17093,RELAYED://:17094,SECURE://:17096
+      KAFKA_ADVERTISED_LISTENERS: CLIENT://127.0.0.1:17092,RELAYED://127.0.0.1:17095,SECURE://127.0.0.1:17096
+      KAFKA_LISTENER_SECURITY_PROTOCOL_MAP: CLIENT:PLAINTEXT,CONTROLLER:PLAINTEXT,RELAYED:PLAINTEXT,SECURE:SASL_SSL
+      KAFKA_SASL_ENABLED_MECHANISMS: SCRAM-SHA-256
+      KAFKA_LISTENER_NAME_SECURE_SCRAM___SHA___256_SASL_JAAS_CONFIG: org.apache.kafka.common.security.scram.ScramLoginModule required;
+      KAFKA_SSL_KEYSTORE_TYPE: PEM
+      KAFKA_SSL_KEYSTORE_LOCATION: /tls/server.pem
       KAFKA_AUTO_CREATE_TOPICS_ENABLE: "false"
       KAFKA_OFFSETS_TOPIC_REPLICATION_FACTOR: 1
       KAFKA_OFFSETS_TOPIC_NUM_PARTITIONS: 1
@@ -27,14 +53,19 @@ services:
       KAFKA_GROUP_CONSUMER_HEARTBEAT_INTERVAL_MS: 1000
       KAFKA_GROUP_CONSUMER_MIN_HEARTBEAT_INTERVAL_MS: 1000
     healthcheck:
-      test: /opt/kafka/bin/kafka-broker-api-versions.sh --bootstrap-server 127.0.0.1:17092
+      # It also makes the SCRAM user, for which the image has no setting.
+      test: >-
+        /opt/kafka/bin/kafka-configs.sh --bootstrap-server 127.0.0.1:17092 --alter --entity-type users
+        --entity-name onceward --add-config 'SCRAM-SHA-256=[password=onceward-secret]'
       interval: 3s
       retries: 40
 
   rabbitmq:
-    image: rabbitmq:4.2
+    <<: *with-certificates
+    image: rabbitmq:4.2-management
     hostname: rabbitmq
-    ports: ["127.0.0.1:17672:5672"]
+    ports: ["127.0.0.1:17672:5672", "127.0.0.1:17671:5671", "127.0.0.1:17673:15672"]
+    configs: [{ source: rabbitmq, target: /etc/rabbitmq/conf.d/30-tls.conf }]
     healthcheck:
       # As root, the check could create the Erlang cookie with the wrong owner.
       test: gosu rabbitmq rabbitmq-diagnostics -q check_port_connectivity
@@ -58,15 +89,18 @@ services:
       retries: 60
 
   redis:
+    <<: *with-certificates
     image: redis:8
-    command: redis-server --appendonly yes --save ""
-    ports: ["127.0.0.1:17379:6379"]
+    command: >-
+      redis-server --appendonly yes --save "" --tls-port 6380 --tls-auth-clients no
+      --tls-cert-file /tls/server.crt --tls-key-file /tls/server.key
+    ports: ["127.0.0.1:17379:6379", "127.0.0.1:17380:6380"]
     healthcheck:
       test: redis-cli ping | grep PONG
       interval: 1s
       retries: 60
 
-  postgres:
+  postgres: &postgres
     image: postgres:18
     command: postgres -N 300
     ports: ["127.0.0.1:17432:5432"]
@@ -76,6 +110,17 @@ services:
       test: pg_isready -h 127.0.0.1
       interval: 1s
       retries: 60
+
+  postgres-tls:
+    <<: [*with-certificates, *postgres]
+    # PostgreSQL wants a key that only it can read.
+    command:
+      - bash
+      - -c
+      - >-
+        install -o postgres -m 600 /tls/server.key /tmp && exec docker-entrypoint.sh postgres
+        -c ssl=on -c ssl_cert_file=/tls/server.crt -c ssl_key_file=/tmp/server.key
+    ports: ["127.0.0.1:17433:5432"]
 
   mysql:
     image: mysql:8.4
@@ -87,3 +132,23 @@ services:
       test: mysqladmin ping -h 127.0.0.1
       interval: 1s
       retries: 120
+
+  # `docker compose --profile monitoring up -d`. Both use the host's network, so that they reach an
+  # example that listens on loopback.
+  prometheus:
+    profiles: [monitoring]
+    image: prom/prometheus:v3.5.0
+    network_mode: host
+    volumes: ["./monitoring:/monitoring:ro"]
+    command: [--config.file=/monitoring/prometheus.yml, "--web.listen-address=127.0.0.1:17090"]
+
+  grafana:
+    profiles: [monitoring]
+    image: grafana/grafana:12.1.0
+    network_mode: host
+    volumes: ["./monitoring:/monitoring:ro"]
+    environment:
+      GF_SERVER_HTTP_ADDR: 127.0.0.1
+      GF_SERVER_HTTP_PORT: 17300
+      GF_AUTH_ANONYMOUS_ENABLED: "true"
+      GF_PATHS_PROVISIONING: /monitoring/grafana

@@ -8,8 +8,8 @@ use anyhow::{Context, bail};
 use onceward::sqlx::{MySql, Pool, Postgres, Sqlite};
 use onceward::store::{Cached, DedupStore};
 use onceward::{
-    Consumer, ConsumerBuilder, Handler, Id, Inbox, Input, KafkaSource, Lanes, RabbitSource, RedisStore,
-    RocketMqSource, TransactionalHandler, Tx, redact_url, shutdown_signal,
+    Consumer, ConsumerBuilder, Handler, Id, Inbox, Input, KafkaSource, Lanes, RabbitSource,
+    RedisStore, RocketMqSource, TransactionalHandler, Tx, redact_url, shutdown_signal,
 };
 
 use crate::books::{self, Books};
@@ -122,7 +122,10 @@ impl App {
 
     /// A RabbitMQ source with the flags' authority.
     pub fn rabbitmq(&self, url: &str) -> anyhow::Result<RabbitSource> {
-        Ok(self.ca_for(url, "amqps:")?.into_iter().fold(RabbitSource::new(url), RabbitSource::tls_with_ca))
+        Ok(self
+            .ca_for(url, "amqps:")?
+            .into_iter()
+            .fold(RabbitSource::new(url), RabbitSource::tls_with_ca))
     }
 
     /// The kind of database that `--database` names.
@@ -164,7 +167,8 @@ impl App {
 
     async fn run_on<DB: Books>(&self, consumer: ConsumerBuilder) -> anyhow::Result<()> {
         let place_order = self.place_order();
-        self.run_with::<DB, _, _>(consumer, place_order, |pool| PlaceOrderOn(place_order, pool)).await
+        self.run_with::<DB, _, _>(consumer, place_order, |pool| PlaceOrderOn(place_order, pool))
+            .await
     }
 
     /// Runs one of two handlers, as the flags choose the transactional or the leased guarantee.
@@ -194,7 +198,9 @@ impl App {
     }
 
     fn ca_for(&self, url: &str, scheme: &str) -> anyhow::Result<Option<Vec<u8>>> {
-        let read = |file: &PathBuf| std::fs::read(file).with_context(|| format!("cannot read {}", file.display()));
+        let read = |file: &PathBuf| {
+            std::fs::read(file).with_context(|| format!("cannot read {}", file.display()))
+        };
         self.ca_file.as_ref().filter(|_| url.starts_with(scheme)).map(read).transpose()
     }
 }

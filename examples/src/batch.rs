@@ -21,7 +21,11 @@ impl PlaceOrders {
 }
 
 impl<DB: SetBased> TransactionalHandler<Vec<Message<Order>>, Tx<DB>> for PlaceOrders {
-    async fn handle(&self, orders: Vec<Message<Order>>, tx: &mut Tx<DB>) -> Result<(), HandlerError> {
+    async fn handle(
+        &self,
+        orders: Vec<Message<Order>>,
+        tx: &mut Tx<DB>,
+    ) -> Result<(), HandlerError> {
         let events = self.prepare(&orders).await?;
         Ok(DB::record_all(tx.conn(), &events).await?)
     }
@@ -54,14 +58,18 @@ fn stock_changes(events: &[OrderEvent<'_>]) -> sqlx::Result<BTreeMap<i64, i64>> 
     let mut changes = BTreeMap::<_, i64>::new();
     for event in events {
         let change = changes.entry(event.product_id).or_default();
-        let too_much = || sqlx::Error::InvalidArgument("the quantities add up to too much".to_owned());
+        let too_much =
+            || sqlx::Error::InvalidArgument("the quantities add up to too much".to_owned());
         *change = change.checked_sub(event.quantity).ok_or_else(too_much)?;
     }
     Ok(changes)
 }
 
 impl SetBased for Postgres {
-    async fn record_all(conn: &mut Self::Connection, events: &[OrderEvent<'_>]) -> sqlx::Result<()> {
+    async fn record_all(
+        conn: &mut Self::Connection,
+        events: &[OrderEvent<'_>],
+    ) -> sqlx::Result<()> {
         let (products, changes): (Vec<_>, Vec<_>) = stock_changes(events)?.into_iter().unzip();
         sqlx::query(
             "INSERT INTO order_events (message_id, order_id, product_id, quantity, outcome_unknown)
@@ -106,4 +114,7 @@ macro_rules! with_value_lists {
 }
 
 with_value_lists!(MySql, " ON DUPLICATE KEY UPDATE quantity = quantity + VALUES(quantity)");
-with_value_lists!(Sqlite, " ON CONFLICT (product_id) DO UPDATE SET quantity = quantity + excluded.quantity");
+with_value_lists!(
+    Sqlite,
+    " ON CONFLICT (product_id) DO UPDATE SET quantity = quantity + excluded.quantity"
+);

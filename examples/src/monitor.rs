@@ -19,7 +19,8 @@ impl Monitor {
     pub async fn watch(&self, consumer: &Consumer) -> anyhow::Result<()> {
         let Some(address) = &self.listen else { return Ok(()) };
         let listener = TcpListener::bind(address).await;
-        let listener = listener.with_context(|| format!("cannot listen on {address:?}; give a free HOST:PORT"))?;
+        let listener = listener
+            .with_context(|| format!("cannot listen on {address:?}; give a free HOST:PORT"))?;
         tracing::info!(address = %listener.local_addr()?, "listening");
         let routes = http::metrics()?.merge(http::status([consumer.handle()]));
         tokio::spawn(axum::serve(listener, routes).into_future());

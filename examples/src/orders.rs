@@ -73,11 +73,16 @@ impl<DB: Books> Handler<Message<Order>> for PlaceOrderOn<DB> {
     }
 }
 
-pub(crate) async fn begin<DB: Books>(pool: &Pool<DB>) -> Result<Transaction<'static, DB>, HandlerError> {
+pub(crate) async fn begin<DB: Books>(
+    pool: &Pool<DB>,
+) -> Result<Transaction<'static, DB>, HandlerError> {
     pool.begin_with(DB::BEGIN).await.map_err(HandlerError::dependency_down)
 }
 
-pub(crate) async fn commit<DB: Books>(tx: Transaction<'_, DB>, recorded: sqlx::Result<()>) -> Result<(), HandlerError> {
+pub(crate) async fn commit<DB: Books>(
+    tx: Transaction<'_, DB>,
+    recorded: sqlx::Result<()>,
+) -> Result<(), HandlerError> {
     recorded.map_err(|error| match error {
         sqlx::Error::Database(_) | sqlx::Error::InvalidArgument(_) => error.into(),
         _ => HandlerError::dependency_down(error),

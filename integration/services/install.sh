@@ -46,3 +46,24 @@ install_jars() {
   mvn -q -B -f "$2/pom.xml" dependency:copy-dependencies -DoutputDirectory="$2/lib" >&2
   touch "$2/.installed"
 }
+
+# Unpacks Debian's build, since conda-forge's has no promtool. It needs no root and starts no service.
+provide_prometheus() {
+  local dir=$home/programs/prometheus
+  ! { command -v prometheus && command -v promtool; } >/dev/null || return 0
+  PATH=$dir/usr/bin:$PATH
+  [ ! -e "$dir/.installed" ] || return 0
+  command -v apt-get >/dev/null || fail "put prometheus and promtool on PATH: https://prometheus.io/download/"
+  echo "installing prometheus" >&2
+  mkdir -p "$dir/lists/partial" "$dir/cache"
+  (
+    cd "$dir" || exit
+    local apt=(-qq -o "Dir::State::Lists=$dir/lists" -o "Dir::Cache=$dir/cache" -o "APT::Sandbox::User=$(id -un)")
+    apt-get "${apt[@]}" update
+    apt-get "${apt[@]}" download prometheus
+    dpkg-deb --extract prometheus_*.deb .
+    # Some releases keep it in a package of its own.
+    [ -e usr/bin/promtool ] || { apt-get "${apt[@]}" download promtool && dpkg-deb --extract promtool_*.deb .; }
+    touch .installed
+  ) >&2
+}

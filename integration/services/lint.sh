@@ -9,4 +9,4 @@ provide shellcheck shellcheck
 shellcheck --external-sources .ci/run integration/*/*.sh
 
 provide docker-compose docker-compose
-docker-compose config --quiet
+docker-compose --profile monitoring config --quiet

@@ -2,6 +2,7 @@
 # Runs each server as a plain process on loopback. The ports match docker-compose.yml.
 
 data=${home:?}/data
+tls=$data/tls
 
 # Prints the id in a pid file if that process is still the one we started: ids get reused.
 live_pid() {
@@ -60,9 +61,13 @@ node.id=1
 controller.quorum.voters=1@127.0.0.1:17093
 controller.listener.names=CONTROLLER
 inter.broker.listener.name=CLIENT
-listeners=CLIENT://127.0.0.1:17092,CONTROLLER://127.0.0.1:17093,RELAYED://127.0.0.1:17094
-advertised.listeners=CLIENT://127.0.0.1:17092,RELAYED://127.0.0.1:17095
-listener.security.protocol.map=CLIENT:PLAINTEXT,CONTROLLER:PLAINTEXT,RELAYED:PLAINTEXT
+listeners=CLIENT://127.0.0.1:17092,CONTROLLER://127.0.0.1:17093,RELAYED://127.0.0.1:17094,SECURE://127.0.0.1:17096
+advertised.listeners=CLIENT://127.0.0.1:17092,RELAYED://127.0.0.1:17095,SECURE://127.0.0.1:17096
+listener.security.protocol.map=CLIENT:PLAINTEXT,CONTROLLER:PLAINTEXT,RELAYED:PLAINTEXT,SECURE:SASL_SSL
+sasl.enabled.mechanisms=SCRAM-SHA-256
+listener.name.secure.scram-sha-256.sasl.jaas.config=org.apache.kafka.common.security.scram.ScramLoginModule required;
+ssl.keystore.type=PEM
+ssl.keystore.location=$tls/server.pem
 log.dirs=$dir/logs
 log.index.size.max.bytes=262144
 auto.create.topics.enable=false
@@ -79,6 +84,7 @@ group.consumer.min.heartbeat.interval.ms=1000
 CONFIG
   [ -e "$dir/logs/meta.properties" ] ||
     java -cp "$jars/lib/*" kafka.tools.StorageTool format -t b25jZXdhcmQtdGVzdC1pZA \
+      --add-scram 'SCRAM-SHA-256=[name=onceward,password=onceward-secret]' \
       -c "$dir/server.properties" >"$dir/format.log" 2>&1 ||
     fail "Kafka's storage could not be formatted; see $dir/format.log"
   : >"$data/kafka.log"
@@ -93,9 +99,14 @@ start_rabbitmq() {
   # Always our own copy: a system package's launcher switches user and ignores these settings.
   install_package 'rabbitmq-server=4' "$home/programs/rabbitmq-server"
   mkdir -p "$dir"
-  echo '[].' >"$dir/plugins"
+  echo '[rabbitmq_management].' >"$dir/plugins"
   cat >"$dir/rabbitmq.conf" <<CONFIG
 listeners.tcp.1 = 127.0.0.1:17672
+listeners.ssl.1 = 127.0.0.1:17671
+ssl_options.certfile = $tls/server.crt
+ssl_options.keyfile = $tls/server.key
+management.tcp.ip = 127.0.0.1
+management.tcp.port = 17673
 distribution.listener.interface = 127.0.0.1
 log.console = true
 log.file = false
@@ -122,7 +133,8 @@ stop_rabbitmq() {
 start_redis() {
   provide 'redis-server>=7' redis-server redis-cli
   mkdir -p "$data/redis"
-  launch redis redis-server --bind 127.0.0.1 --port 17379 --dir "$data/redis" --appendonly yes --save ''
+  launch redis redis-server --bind 127.0.0.1 --port 17379 --dir "$data/redis" --appendonly yes --save '' \
+    --tls-port 17380 --tls-cert-file "$tls/server.crt" --tls-key-file "$tls/server.key" --tls-auth-clients no
   await redis redis_answers
 }
 
@@ -130,9 +142,9 @@ redis_answers() { [ "$(redis-cli -p 17379 ping)" = PONG ]; }
 
 stop_redis() { halt redis TERM; }
 
-start_postgres() {
-  local dir=$data/postgres as_owner=(env)
-  provide 'postgresql>=15' initdb postgres pg_isready
+# run_postgres NAME PORT SSL
+run_postgres() {
+  local dir=$data/$1 as_owner=(env)
   mkdir -p "$dir"
   if [ "$(id -u)" = 0 ]; then
     chown 65534:65534 "$dir"
@@ -142,14 +154,22 @@ start_postgres() {
   if [ ! -e cluster/PG_VERSION ]; then
     echo onceward >password
     "${as_owner[@]}" initdb -D cluster -U postgres --pwfile password -A scram-sha-256 \
-      -E UTF8 --no-locale >>"$data/postgres.log"
+      -E UTF8 --no-locale >>"$data/$1.log"
+    "${as_owner[@]}" install -m 600 "$tls/server.crt" "$tls/server.key" cluster
   fi
-  launch postgres "${as_owner[@]}" postgres -D cluster -h 127.0.0.1 -p 17432 -k '' -N 300
-  await postgres pg_isready -h 127.0.0.1 -p 17432
+  launch "$1" "${as_owner[@]}" postgres -D cluster -h 127.0.0.1 -p "$2" -k '' -N 300 -c "ssl=$3"
+  await "$1" pg_isready -h 127.0.0.1 -p "$2"
 }
+
+start_postgres() { run_postgres postgres 17432 off; }
+
+# A server of its own, since clients use TLS wherever it is offered.
+start_postgres-tls() { run_postgres postgres-tls 17433 on; }
 
 # SIGTERM would wait for every client to leave.
 stop_postgres() { halt postgres INT; }
+
+stop_postgres-tls() { halt postgres-tls INT; }
 
 start_mysql() {
   local dir=$data/mysql
@@ -169,9 +189,13 @@ stop_mysql() { halt mysql TERM; }
 # shellcheck source=integration/services/rocketmq.sh
 . "${here:?}/rocketmq.sh"
 
+authority() { cat "$tls/ca.pem"; }
+
 start_servers() {
   local name pid starting=() failed=
-  mkdir -p "$data"
+  bash "$here/certificates.sh" "$tls" || fail "making certificates needs OpenSSL 3; see $tls/openssl.log"
+  # Before both of its servers start side by side.
+  [[ $* != *postgres* ]] || provide 'postgresql>=15' initdb postgres pg_isready
   for name in "$@"; do
     live_pid "$name" >/dev/null && continue
     "start_$name" &

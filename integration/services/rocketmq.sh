@@ -63,17 +63,19 @@ CONFIG
   [ -e "$dir/store/config/topics.json" ] || seed_rocketmq "$dir/store/config"
 }
 
-# Makes the examples' topics and group, which they cannot make over gRPC. Writing the broker's
+# Makes the examples' topics and groups, which they cannot make over gRPC. Writing the broker's
 # files takes no time, and mqadmin takes seconds for each.
 seed_rocketmq() {
-  local topic topics=
+  local topic group topics="" groups=""
   for topic in orders billing-dlq billing-replay; do
     topics+="${topics:+,}\"$topic\":{\"topicName\":\"$topic\",\"perm\":6,\"readQueueNums\":8,"
     topics+='"writeQueueNums":8,"attributes":{"message.type":"NORMAL"}}'
   done
   echo "{\"topicConfigTable\":{$topics}}" >"$1/topics.json"
-  echo '{"subscriptionGroupTable":{"billing":{"groupName":"billing","retryMaxTimes":10000}}}' \
-    >"$1/subscriptionGroup.json"
+  for group in billing billing-dlq; do
+    groups+="${groups:+,}\"$group\":{\"groupName\":\"$group\",\"retryMaxTimes\":10000}"
+  done
+  echo "{\"subscriptionGroupTable\":{$groups}}" >"$1/subscriptionGroup.json"
 }
 
 start_rocketmq() {

@@ -8,8 +8,8 @@ here=$(cd "$(dirname "$0")" && pwd)
 # shellcheck source=integration/services/install.sh
 . "$here/install.sh"
 
-all=(kafka rabbitmq rocketmq redis postgres mysql)
-usage="usage: $0 start|stop [SERVER...] | remove | mqadmin ARG... | certificate; the servers are ${all[*]}"
+all=(kafka rabbitmq rocketmq redis postgres postgres-tls mysql)
+usage="usage: $0 start|stop [SERVER...] | remove | mqadmin ARG... | authority | certificate; the servers are ${all[*]}"
 
 if [ "${ONCEWARD_SERVICES:-}" != processes ] && docker info >/dev/null 2>&1 &&
   docker compose version >/dev/null 2>&1; then
@@ -17,6 +17,7 @@ if [ "${ONCEWARD_SERVICES:-}" != processes ] && docker info >/dev/null 2>&1 &&
   start_servers() { compose up --detach --wait "$@"; }
   stop_servers() { compose stop "$@"; }
   remove_servers() { compose down --volumes; }
+  authority() { compose exec -T redis cat /tls/ca.pem; }
   rocketmq_admin() { compose exec -T rocketmq sh mqadmin "$@" -n 127.0.0.1:17876; }
   rocketmq_certificate() { compose exec -T rocketmq cat /tmp/rocketmq/tls.crt; }
 else
@@ -28,6 +29,7 @@ command=${1:-}
 shift || true
 case $command in
   mqadmin) rocketmq_admin "$@"; exit ;;
+  authority) authority; exit ;;
   certificate) rocketmq_certificate; exit ;;
 esac
 [ $# -gt 0 ] || set -- "${all[@]}"

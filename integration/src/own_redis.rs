@@ -8,16 +8,12 @@ use redis::FromRedisValue;
 use tempfile::TempDir;
 
 use crate::eventually;
+use crate::servers::program;
 
 /// Below the range that outgoing connections draw from.
 static NEXT_PORT: AtomicU16 = AtomicU16::new(17_500);
 
-static PROGRAM: LazyLock<String> = LazyLock::new(|| {
-    let script = concat!(env!("CARGO_MANIFEST_DIR"), "/services/redis-program.sh");
-    let output = Command::new("bash").arg(script).stderr(Stdio::inherit()).output().unwrap();
-    assert!(output.status.success(), "redis-server could not be installed");
-    String::from_utf8(output.stdout).unwrap().trim().to_owned()
-});
+static PROGRAM: LazyLock<String> = LazyLock::new(|| program("redis-server"));
 
 /// It is killed when this is dropped.
 pub struct OwnRedis {

@@ -8,10 +8,10 @@ use onceward::RocketMqProxy;
 use serde_json::{Value, json};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::TcpStream;
-use tokio::process::Command;
 use tokio::time::{Instant, sleep, timeout};
 
 use crate::PATIENCE;
+use crate::servers::output_of;
 
 /// The proxy inside the broker, which asks for the key `onceward` and secret `onceward-secret`.
 pub const GUARDED: &str = "127.0.0.1:17883";
@@ -103,8 +103,8 @@ pub async fn guarded() -> RocketMqProxy {
 }
 
 async fn services(arguments: &[&str]) -> String {
-    let script = concat!(env!("CARGO_MANIFEST_DIR"), "/services/services.sh");
-    let output = Command::new("bash").arg(script).args(arguments).output().await.unwrap();
-    assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
-    String::from_utf8(output.stdout).unwrap()
+    let arguments = Vec::from_iter(arguments.iter().map(ToString::to_string));
+    let run =
+        move || output_of("services.sh", &Vec::from_iter(arguments.iter().map(String::as_str)));
+    tokio::task::spawn_blocking(run).await.unwrap()
 }

@@ -1,10 +1,22 @@
 //! The servers of `make services`, which tests share, or take for themselves to stop and start.
 
 use std::net::TcpStream;
-use std::process::Command;
+use std::process::{Command, Stdio};
+use std::sync::Mutex;
 
 pub use onceward_examples::local::{AMQP, KAFKA, MYSQL, POSTGRES, REDIS, ROCKETMQ};
 use tokio::sync::{RwLock, RwLockReadGuard, RwLockWriteGuard};
+
+/// Kafka's listener with TLS and SCRAM-SHA-256, for the user `onceward` and password `onceward-secret`.
+pub const KAFKA_SECURE: &str = "127.0.0.1:17096";
+/// RabbitMQ over TLS.
+pub const AMQP_TLS: &str = "amqps://guest:guest@127.0.0.1:17671";
+/// RabbitMQ's management API.
+pub const AMQP_MANAGEMENT: &str = "http://127.0.0.1:17673";
+/// Redis over TLS.
+pub const REDIS_TLS: &str = "rediss://127.0.0.1:17380";
+/// The PostgreSQL that has TLS.
+pub const POSTGRES_TLS: &str = "postgres://postgres:onceward@127.0.0.1:17433/postgres";
 
 /// The ports that clients use.
 pub const PORTS: [u16; 6] = [17092, 17672, 17881, 17379, 17432, 17306];
@@ -70,4 +82,20 @@ fn services(command: &str, servers: &[&str]) -> bool {
         .args(servers)
         .status()
         .is_ok_and(|status| status.success())
+}
+
+/// The path of a program that tests run for themselves, which is installed if it is missing.
+pub fn program(name: &str) -> String {
+    static INSTALLING: Mutex<()> = Mutex::new(());
+    let _turn = INSTALLING.lock();
+    output_of("program.sh", &[name]).trim().to_owned()
+}
+
+/// Runs one of the scripts in `services/`, which must succeed.
+pub fn output_of(script: &str, arguments: &[&str]) -> String {
+    let path = format!("{}/services/{script}", env!("CARGO_MANIFEST_DIR"));
+    let output =
+        Command::new("bash").arg(path).args(arguments).stderr(Stdio::inherit()).output().unwrap();
+    assert!(output.status.success(), "{script} {arguments:?} failed");
+    String::from_utf8(output.stdout).unwrap()
 }

@@ -6,15 +6,21 @@ use std::time::Duration;
 use async_trait::async_trait;
 use sha2::{Digest, Sha256};
 
-use crate::store::{Owner, Record, State, Tally};
 use crate::source::{Delivery, Origin, Receipt, Redelivery};
-use crate::{Bytes, Envelope, Error, Id, Key};
+use crate::store::{Owner, Record, State, Tally};
+use crate::{Bytes, Envelope, Error, Id, Key, Reason};
 
 /// The id that a consumer would find in this envelope.
 pub fn read_id(id: &Id, envelope: Envelope) -> Result<Bytes, String> {
     let (origin, receipt) = (Origin::new("file", ""), Receipt { stream: 0, position: 0 });
     id.check()?;
-    id.read(&Delivery::new(envelope, origin, Redelivery::No, receipt)).map_err(|error| error.to_string())
+    id.read(&Delivery::new(envelope, origin, Redelivery::No, receipt))
+        .map_err(|error| error.to_string())
+}
+
+/// The key that this text spells, if it is one of the consumer's.
+pub fn parse_key(consumer: &str, text: &str) -> Option<Key> {
+    Key::parse(consumer, text)
 }
 
 /// A record that has not expired. Times are milliseconds since 1970, on the store's clock.
@@ -43,11 +49,13 @@ impl Ruling {
             Self::Release if before.is_none() || record.state == State::Done => before.cloned(),
             Self::Release => {
                 let outcome_unknown = record.tally.outcome_unknown || record.state == State::Held;
-                let tally = Tally { round: record.tally.round, outcome_unknown, ..Tally::default() };
+                let tally =
+                    Tally { round: record.tally.round, outcome_unknown, ..Tally::default() };
                 Some(Record { state: State::Open, owner, tally, ..record })
             }
             Self::Done { retention } => {
-                let expires_at = now.saturating_add(retention.as_millis().try_into().unwrap_or(u64::MAX));
+                let expires_at =
+                    now.saturating_add(retention.as_millis().try_into().unwrap_or(u64::MAX));
                 Some(Record { state: State::Done, owner, expires_at, ..record })
             }
         }
@@ -69,6 +77,11 @@ pub trait Records: Send + Sync {
 
     /// Applies the ruling atomically, and returns the record before it.
     async fn settle(&self, key: &Key, ruling: Ruling) -> Result<Option<Found>, Error>;
+}
+
+/// Every value of the `onceward-reason` header.
+pub fn reasons() -> impl Iterator<Item = &'static str> {
+    Reason::ALL.into_iter().map(Reason::as_str)
 }
 
 /// A dead letter as it was read back.

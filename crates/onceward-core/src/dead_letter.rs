@@ -49,6 +49,21 @@ pub enum Reason {
 }
 
 impl Reason {
+    pub(crate) const ALL: [Self; 12] = [
+        Self::NoId,
+        Self::Undecodable,
+        Self::TooLarge,
+        Self::Rejected,
+        Self::Failed,
+        Self::Panicked,
+        Self::TimedOut,
+        Self::Crashed,
+        Self::OutcomeUnknown,
+        Self::Conflict,
+        Self::TooOld,
+        Self::CopyOfParked,
+    ];
+
     /// The name in the `onceward-reason` header.
     pub fn as_str(self) -> &'static str {
         match self {
@@ -128,7 +143,7 @@ impl DeadLetter {
         parking: Parking,
     ) -> Self {
         let (parked_at, id) = (SystemTime::now(), Uuid::new_v4());
- Self { delivery, consumer: consumer.to_owned(), key, parking, parked_at, id }
+        Self { delivery, consumer: consumer.to_owned(), key, parking, parked_at, id }
     }
 
     /// A letter for a delivery that never reached a handler, for testing a source.

@@ -94,7 +94,11 @@ pub trait TransactionalHandler<I, Tx>: Send + Sync + 'static {
     /// Has the effect through `tx`, which it must neither commit nor roll back.
     ///
     /// It can run again after it succeeded, when a message that shared the transaction failed.
-    fn handle(&self, input: I, tx: &mut Tx) -> impl Future<Output = Result<(), HandlerError>> + Send;
+    fn handle(
+        &self,
+        input: I,
+        tx: &mut Tx,
+    ) -> impl Future<Output = Result<(), HandlerError>> + Send;
 }
 
 /// Names a borrowing function's future, which `AsyncFn` cannot yet require to be `Send`.
@@ -114,7 +118,11 @@ impl<I, Tx: 'static, F> TransactionalHandler<I, Tx> for F
 where
     F: for<'a> BorrowingFn<'a, I, Tx> + Clone + Send + Sync + 'static,
 {
-    fn handle(&self, input: I, tx: &mut Tx) -> impl Future<Output = Result<(), HandlerError>> + Send {
+    fn handle(
+        &self,
+        input: I,
+        tx: &mut Tx,
+    ) -> impl Future<Output = Result<(), HandlerError>> + Send {
         self.clone()(input, tx)
     }
 }

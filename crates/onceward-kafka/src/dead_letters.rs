@@ -27,7 +27,8 @@ impl KafkaSource {
         let letters = Scan::start(&options, &topic).await?.ok_or_else(|| {
             options.error(&format!("has no topic {topic:?}"), "check the consumer's name")
         })?;
-        let [replay_topic, notes_topic] = ["replay", "replayed"].map(|kind| format!("{consumer}.{kind}"));
+        let [replay_topic, notes_topic] =
+            ["replay", "replayed"].map(|kind| format!("{consumer}.{kind}"));
         Ok(Box::new(Pass { options, letters, replay_topic, notes_topic, producer: None }))
     }
 }
@@ -80,7 +81,8 @@ impl DeadLetters for Pass {
         };
         let address = |letter: &Letter| Outgoing::new(&self.replay_topic, letter.envelope.clone());
         let results = producer.send(&letters.iter().map(address).collect::<Vec<_>>()).await;
-        let note = admin::replay_note(letters, &results).map(|note| Outgoing::new(&self.notes_topic, note));
+        let note = admin::replay_note(letters, &results)
+            .map(|note| Outgoing::new(&self.notes_topic, note));
         producer.send(note.as_slice()).await.into_iter().chain(results).collect()
     }
 
@@ -113,7 +115,9 @@ impl Scan {
         let client: StreamConsumer<_> = client.map_err(|error| options.creation_error(error))?;
         let mut partitions = TopicPartitionList::new();
         (ends.keys())
-            .try_for_each(|number| partitions.add_partition_offset(topic, *number, Offset::Beginning))
+            .try_for_each(|number| {
+                partitions.add_partition_offset(topic, *number, Offset::Beginning)
+            })
             .and_then(|()| client.assign(&partitions))
             .map_err(|error| options.error(&format!("cannot read {topic:?}"), error))?;
         Ok(Some(Self { client, ends }))
@@ -124,13 +128,19 @@ impl Scan {
         while !self.ends.is_empty() {
             match timeout_at(deadline, self.client.recv()).await {
                 Ok(Ok(message)) => match self.ends.get(&message.partition()) {
-                    Some(end) if message.offset() < *end => return Ok(Some(record::to_envelope(&message))),
+                    Some(end) if message.offset() < *end => {
+                        return Ok(Some(record::to_envelope(&message)));
+                    }
                     _ => _ = self.ends.remove(&message.partition()),
                 },
                 Ok(Err(KafkaError::PartitionEOF(number))) => _ = self.ends.remove(&number),
                 // The client retries by itself.
                 Ok(Err(error)) => trouble = Some(error.to_string()),
-                Err(elapsed) => return Err(options.error("stopped delivering", trouble.unwrap_or(elapsed.to_string()))),
+                Err(elapsed) => {
+                    return Err(
+                        options.error("stopped delivering", trouble.unwrap_or(elapsed.to_string()))
+                    );
+                }
             }
         }
         Ok(None)

@@ -29,7 +29,9 @@ impl LagMeter {
         for partition in shared.lock().partitions.values() {
             // One that has given nothing yet has nothing.
             if let Some(offset) = partition.offsets.resume_at() {
-                wanted.add_partition_offset(&partition.topic, partition.number, Offset::End).ok()?;
+                wanted
+                    .add_partition_offset(&partition.topic, partition.number, Offset::End)
+                    .ok()?;
                 finished.push((partition.topic.clone(), partition.number, offset));
             }
         }
@@ -44,7 +46,9 @@ impl LagMeter {
         };
         let ends = tokio::task::spawn_blocking(ask).await.ok()?.ok()?;
         let behind = |(topic, number, offset): &(Arc<str>, i32, i64)| {
-            let Offset::Offset(end) = ends.find_partition(topic, *number)?.offset() else { return None };
+            let Offset::Offset(end) = ends.find_partition(topic, *number)?.offset() else {
+                return None;
+            };
             Some((end - offset).max(0).unsigned_abs())
         };
         finished.iter().map(behind).sum()

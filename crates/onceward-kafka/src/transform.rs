@@ -48,7 +48,7 @@ impl<C> KafkaTransaction<C> for ConsumerBuilder<C> {
                 for output in &mut outputs {
                     topics::check_name(&output.destination).map_err(HandlerError::permanent)?;
                     MessageIds::default().stamp(&mut output.envelope);
-output.envelope = std::mem::take(&mut output.envelope).with_current_trace();
+                    output.envelope = std::mem::take(&mut output.envelope).with_current_trace();
                 }
                 shared.lock().attach(receipt, outputs);
                 Ok(())

@@ -42,7 +42,9 @@ impl Broker {
         match uri.scheme {
             // The client would fall back to plain text.
             AMQPScheme::AMQPS if cfg!(not(feature = "tls")) => {
-                return Err(Error::config(format!("{self:?} needs TLS; turn on the feature `tls`")));
+                return Err(Error::config(format!(
+                    "{self:?} needs TLS; turn on the feature `tls`"
+                )));
             }
             AMQPScheme::AMQP if self.ca.is_some() => {
                 return Err(Error::config(format!("{self:?} has a CA but no TLS; write amqps://")));

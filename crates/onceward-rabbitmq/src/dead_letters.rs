@@ -25,7 +25,11 @@ const PAGE_LETTERS: usize = 100;
 impl RabbitSource {
     /// `is_vouched_for` says that the queue has no delivery limit, where AMQP cannot show it.
     #[doc(hidden)]
-    pub async fn dead_letters(&self, consumer: &str, is_vouched_for: bool) -> Result<Box<dyn DeadLetters>, Error> {
+    pub async fn dead_letters(
+        &self,
+        consumer: &str,
+        is_vouched_for: bool,
+    ) -> Result<Box<dyn DeadLetters>, Error> {
         let (broker, name) = (self.broker.clone(), self.dead_letter_queue_of(consumer));
         let connection = broker.connect("onceward dead letters").await?;
         let channel = lock(&broker, &connection, consumer).await?;
@@ -102,8 +106,12 @@ impl DeadLetters for Pass {
         while letters.len() < PAGE_LETTERS
             && let Some(delivery) = self.letters.next(&self.broker, &self.channel).await?
         {
-            let (position, properties) = (delivery.delivery_tag, properties::of_replay(&delivery.properties));
-            letters.push(Letter { envelope: properties::to_envelope(delivery.data, &properties), position });
+            let (position, properties) =
+                (delivery.delivery_tag, properties::of_replay(&delivery.properties));
+            letters.push(Letter {
+                envelope: properties::to_envelope(delivery.data, &properties),
+                position,
+            });
             self.page.insert(position, properties);
         }
         Ok(letters)
@@ -112,12 +120,16 @@ impl DeadLetters for Pass {
     async fn replay(&mut self, letters: &[Letter]) -> Result<(), Error> {
         if !self.has_notes_queue {
             let declare = queues::declare_if_missing(&self.connection, &self.notes_queue);
-            self.broker.within(SETUP_TIMEOUT, "cannot create the queue that records replays", declare).await?;
+            self.broker
+                .within(SETUP_TIMEOUT, "cannot create the queue that records replays", declare)
+                .await?;
             self.has_notes_queue = true;
         }
         let parcels = letters.iter().map(|Letter { envelope, position }| {
             let origin = envelope.header_text("onceward-origin").ok_or_else(|| {
-                Error::config("a letter had no room for the name of its queue; send it there by hand")
+                Error::config(
+                    "a letter had no room for the name of its queue; send it there by hand",
+                )
             })?;
             Ok(Parcel {
                 routing_key: short("a queue's name", origin)?,
@@ -126,7 +138,8 @@ impl DeadLetters for Pass {
             })
         });
         let results = self.publisher.send(parcels.collect()).await;
-        let note = admin::replay_note(letters, &results).map(|note| Outgoing::new(self.notes_queue.as_str(), note));
+        let note = admin::replay_note(letters, &results)
+            .map(|note| Outgoing::new(self.notes_queue.as_str(), note));
         self.publisher.publish(note.as_slice()).await.into_iter().chain(results).collect()
     }
 
@@ -155,19 +168,30 @@ struct Scan {
 }
 
 impl Scan {
-    async fn start(broker: &Broker, connection: &Connection, queue: &str) -> Result<Option<Self>, Error> {
+    async fn start(
+        broker: &Broker,
+        connection: &Connection,
+        queue: &str,
+    ) -> Result<Option<Self>, Error> {
         let queue = short("a queue's name", queue)?;
-        let ready = broker.within(SETUP_TIMEOUT, "cannot find a queue", queues::find(connection, &queue)).await?;
+        let ready = broker
+            .within(SETUP_TIMEOUT, "cannot find a queue", queues::find(connection, &queue))
+            .await?;
         Ok(ready.map(|left| Self { queue, taken: 0, left }))
     }
 
-    async fn next(&mut self, broker: &Broker, channel: &Channel) -> Result<Option<Delivery>, Error> {
+    async fn next(
+        &mut self,
+        broker: &Broker,
+        channel: &Channel,
+    ) -> Result<Option<Delivery>, Error> {
         if self.left == 0 {
             return Ok(None);
         }
         let get = channel.basic_get(self.queue.clone(), BasicGetOptions { no_ack: false });
         let got = broker.within(SETUP_TIMEOUT, "stopped delivering", get).await?;
-        (self.taken, self.left) = if got.is_some() { (self.taken + 1, self.left - 1) } else { (self.taken, 0) };
+        (self.taken, self.left) =
+            if got.is_some() { (self.taken + 1, self.left - 1) } else { (self.taken, 0) };
         Ok(got.map(|got| got.delivery))
     }
 }

@@ -124,7 +124,8 @@ pub(crate) fn of_letter(letter: &DeadLetter, native: &Native, frame_max: usize) 
 
 /// A letter's properties, without what reading it has added.
 pub(crate) fn of_replay(letter: &BasicProperties) -> BasicProperties {
-    let mut headers = letter.headers().as_ref().map(|table| table.inner().clone()).unwrap_or_default();
+    let mut headers =
+        letter.headers().as_ref().map(|table| table.inner().clone()).unwrap_or_default();
     headers.retain(|name, _| ![DELIVERY_COUNT, ACQUIRED_COUNT].contains(&name.as_str()));
     letter.clone().with_headers(headers.into())
 }

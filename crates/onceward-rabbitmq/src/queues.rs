@@ -16,7 +16,10 @@ pub(crate) fn is_refusal(error: &lapin::Error, code: AMQPSoftError) -> bool {
 }
 
 /// How many messages are ready, if there is such a queue.
-pub(crate) async fn find(connection: &Connection, queue: &ShortString) -> lapin::Result<Option<u32>> {
+pub(crate) async fn find(
+    connection: &Connection,
+    queue: &ShortString,
+) -> lapin::Result<Option<u32>> {
     match look_up(&connection.create_channel().await?, queue).await {
         Err(error) if is_refusal(&error, AMQPSoftError::NOTFOUND) => Ok(None),
         found => found.map(Some),
@@ -25,7 +28,10 @@ pub(crate) async fn find(connection: &Connection, queue: &ShortString) -> lapin:
 
 /// A queue that exists is used as it is. A new one has no delivery limit, so that reading dead
 /// letters never wears them out.
-pub(crate) async fn declare_if_missing(connection: &Connection, queue: &ShortString) -> lapin::Result<()> {
+pub(crate) async fn declare_if_missing(
+    connection: &Connection,
+    queue: &ShortString,
+) -> lapin::Result<()> {
     match find(connection, queue).await? {
         Some(_) => Ok(()),
         None => declare(connection, queue, unlimited_quorum()).await,
@@ -39,9 +45,18 @@ pub(crate) async fn never_wears_out(connection: &Connection, queue: &ShortString
         || declare(connection, queue, of_type("classic")).await.is_ok()
 }
 
-async fn declare(connection: &Connection, queue: &ShortString, arguments: FieldTable) -> lapin::Result<()> {
+async fn declare(
+    connection: &Connection,
+    queue: &ShortString,
+    arguments: FieldTable,
+) -> lapin::Result<()> {
     let durable = QueueDeclareOptions { durable: true, ..QueueDeclareOptions::default() };
-    connection.create_channel().await?.queue_declare(queue.clone(), durable, arguments).await.map(drop)
+    connection
+        .create_channel()
+        .await?
+        .queue_declare(queue.clone(), durable, arguments)
+        .await
+        .map(drop)
 }
 
 fn of_type(kind: &str) -> FieldTable {

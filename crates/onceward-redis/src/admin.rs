@@ -32,8 +32,11 @@ impl RedisStore {
                 reads.get(key).cmd("PEXPIRETIME").arg(key);
             }
             let time: (u64, u64) = redis::cmd("TIME").query_async(&mut connection).await?;
-            let stored: Vec<(Option<String>, i64)> =
-                if keys.is_empty() { Vec::new() } else { reads.query_async(&mut connection).await? };
+            let stored: Vec<(Option<String>, i64)> = if keys.is_empty() {
+                Vec::new()
+            } else {
+                reads.query_async(&mut connection).await?
+            };
             Ok((time.0 * 1_000 + time.1 / 1_000, stored))
         };
         let ((now, stored), mut all) = (self.server.call(read).await?, Vec::new());
@@ -66,8 +69,10 @@ impl Records for RedisStore {
         let mut scan = redis::cmd("SCAN");
         scan.arg(cursor.as_deref().unwrap_or("0")).arg("COUNT").arg(1_000);
         scan.arg("MATCH").arg(format!("{}{escaped}*", format::PREFIX));
-        let (next, keys): (String, Vec<String>) =
-            self.server.call(|mut connection| async move { scan.query_async(&mut connection).await }).await?;
+        let (next, keys): (String, Vec<String>) = self
+            .server
+            .call(|mut connection| async move { scan.query_async(&mut connection).await })
+            .await?;
         let page = self.fetch(&keys).await?.1.into_iter().map(|(_, found)| found).collect();
         Ok((page, Some(next).filter(|next| next != "0")))
     }
@@ -82,7 +87,11 @@ impl Records for RedisStore {
             swap.arg(text.unwrap_or_default());
             swap.arg(after.as_ref().and_then(format::write_record).unwrap_or_default());
             swap.arg(after.map_or(0, |record| record.expires_at));
-            if self.server.call(|mut connection| async move { swap.invoke_async(&mut connection).await }).await? {
+            if self
+                .server
+                .call(|mut connection| async move { swap.invoke_async(&mut connection).await })
+                .await?
+            {
                 return Ok(before);
             }
         }

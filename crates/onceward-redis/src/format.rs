@@ -8,8 +8,12 @@ use redis::{ScriptInvocation, Value};
 
 /// The 1 is the version of the stored format.
 pub(crate) const PREFIX: &str = "ow1:";
-const STATES: [(State, &str); 4] =
-    [(State::Open, "open"), (State::Held, "held"), (State::Done, "done"), (State::Parked, "parked")];
+const STATES: [(State, &str); 4] = [
+    (State::Open, "open"),
+    (State::Held, "held"),
+    (State::Done, "done"),
+    (State::Parked, "parked"),
+];
 
 pub(crate) fn redis_key(key: &Key) -> String {
     [PREFIX, key.as_str()].concat()
@@ -31,7 +35,9 @@ impl<'a> Request<'a> {
     pub(crate) fn update(Update { claim, change, .. }: &'a Update) -> Self {
         let (verb, flag, failure) = match change {
             Change::Renew => ("renew", claim.alone, None),
-            Change::Release { failure, outcome_unknown } => ("release", *outcome_unknown, failure.as_deref()),
+            Change::Release { failure, outcome_unknown } => {
+                ("release", *outcome_unknown, failure.as_deref())
+            }
             Change::Doubt => ("doubt", false, None),
             Change::Complete => ("complete", false, None),
             Change::Park => ("park", false, None),
@@ -115,7 +121,9 @@ pub(crate) fn read_record(stored: &str) -> Option<Record> {
     record.fencing_token = fields.next()?.parse().ok()?;
     record.alone = fields.next()? == "1";
     let tally = &mut record.tally;
-    for count in [&mut tally.round, &mut tally.failures, &mut tally.interruptions, &mut tally.crashes] {
+    for count in
+        [&mut tally.round, &mut tally.failures, &mut tally.interruptions, &mut tally.crashes]
+    {
         *count = fields.next()?.parse().ok()?;
     }
     tally.outcome_unknown = fields.next()? == "1";

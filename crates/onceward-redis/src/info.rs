@@ -28,7 +28,10 @@ impl Server {
     }
 
     pub(crate) async fn check_settings(&self, allow_eviction: bool) -> Result<(), Error> {
-        self.info().await?.iter().try_for_each(|info| self.check_node(info.as_ref(), allow_eviction))
+        self.info()
+            .await?
+            .iter()
+            .try_for_each(|info| self.check_node(info.as_ref(), allow_eviction))
     }
 
     fn check_node(&self, info: Option<&InfoDict>, allow_eviction: bool) -> Result<(), Error> {
@@ -65,9 +68,12 @@ impl Server {
     pub(crate) async fn risks(&self) -> Result<Vec<Risk>, Error> {
         let mut risks = Vec::new();
         for info in self.info().await? {
-            let info = info.ok_or_else(|| self.error("cannot be checked", "this user may not run INFO"))?;
+            let info =
+                info.ok_or_else(|| self.error("cannot be checked", "this user may not run INFO"))?;
             self.check_node(Some(&info), true)?;
-            if let Some(policy) = info.get::<String>("maxmemory_policy").filter(|policy| policy != "noeviction") {
+            if let Some(policy) =
+                info.get::<String>("maxmemory_policy").filter(|policy| policy != "noeviction")
+            {
                 risks.push(Risk::new(
                     format!("the eviction policy {policy} drops dedup records when memory is full, and their messages repeat"),
                     "set `maxmemory-policy noeviction`",
@@ -87,7 +93,9 @@ impl Server {
     pub(crate) async fn show_memory(&self) {
         let nodes: Vec<_> = self.info().await.into_iter().flatten().flatten().collect();
         let number = |info: &InfoDict, name| info.get::<u64>(name).unwrap_or_default();
-        let Some(fullest) = nodes.iter().max_by_key(|info| number(info, "used_memory")) else { return };
+        let Some(fullest) = nodes.iter().max_by_key(|info| number(info, "used_memory")) else {
+            return;
+        };
         let labels = [("server", self.to_string())];
         for (name, field, help) in [
             ("onceward_redis_memory_used_bytes", "used_memory", "What Redis has allocated"),
@@ -98,6 +106,7 @@ impl Server {
         }
         const EVICTED: &str = "onceward_redis_evicted_keys_total";
         metrics::describe_counter!(EVICTED, "Keys that Redis has dropped for want of memory");
-        metrics::counter!(EVICTED, &labels).absolute(nodes.iter().map(|info| number(info, "evicted_keys")).sum());
+        metrics::counter!(EVICTED, &labels)
+            .absolute(nodes.iter().map(|info| number(info, "evicted_keys")).sum());
     }
 }

@@ -10,8 +10,8 @@ use redis::cluster_async::ClusterConnection;
 use redis::io::tcp::TcpSettings;
 use redis::sentinel::{Sentinel, SentinelNodeConnectionInfo};
 use redis::{
-    AsyncConnectionConfig, Client, Cmd, ConnectionAddr, IntoConnectionInfo, Pipeline,
-    RedisFuture, RedisResult, Value,
+    AsyncConnectionConfig, Client, Cmd, ConnectionAddr, IntoConnectionInfo, Pipeline, RedisFuture,
+    RedisResult, Value,
 };
 use tokio::sync::Mutex;
 
@@ -88,19 +88,27 @@ impl Server {
     }
 
     async fn connect(&self) -> RedisResult<Connection> {
+        #[cfg(feature = "tls")]
+        self.choose_cryptography();
         let tcp = TcpSettings::default().set_nodelay(true);
         let client = match &self.address {
             Address::Single(url) => {
                 let server = url.as_str().into_connection_info()?.set_tcp_settings(tcp);
                 match self {
                     #[cfg(feature = "tls")]
-                    Self { certificates: Some(own), .. } => Client::build_with_tls(server, own.clone())?,
+                    Self { certificates: Some(own), .. } => {
+                        Client::build_with_tls(server, own.clone())?
+                    }
                     _ => Client::open(server)?,
                 }
             }
             #[cfg(feature = "tls")]
             Address::Sentinel { .. } if self.certificates.is_some() => {
-                return Err((redis::ErrorKind::InvalidClientConfig, "TLS through Sentinel is not supported").into());
+                return Err((
+                    redis::ErrorKind::InvalidClientConfig,
+                    "TLS through Sentinel is not supported",
+                )
+                    .into());
             }
             Address::Sentinel { sentinels, url } => {
                 let master = url.as_str().into_connection_info()?;
@@ -120,7 +128,11 @@ impl Server {
             Address::Cluster(nodes) => {
                 let cluster = ClusterClient::builder(nodes.clone()).tcp_settings(tcp);
                 #[cfg(feature = "tls")]
-                let cluster = self.certificates.iter().cloned().fold(cluster, |cluster, own| cluster.certs(own));
+                let cluster = self
+                    .certificates
+                    .iter()
+                    .cloned()
+                    .fold(cluster, |cluster, own| cluster.certs(own));
                 let cluster =
                     cluster.connection_timeout(TIMEOUT).response_timeout(TIMEOUT).build()?;
                 return cluster.get_async_connection().await.map(Connection::Cluster);
@@ -130,6 +142,19 @@ impl Server {
             .set_connection_timeout(Some(TIMEOUT))
             .set_response_timeout(Some(TIMEOUT));
         client.get_multiplexed_async_connection_with_config(&config).await.map(Connection::Single)
+    }
+
+    /// The client panics if the program was built with two providers and has installed neither.
+    #[cfg(feature = "tls")]
+    fn choose_cryptography(&self) {
+        let urls = match &self.address {
+            Address::Single(url) => std::slice::from_ref(url),
+            Address::Cluster(urls) | Address::Sentinel { sentinels: urls, .. } => urls,
+        };
+        if urls.iter().any(|url| url.starts_with("rediss:")) {
+            #[allow(deprecated, reason = "ring is what the other clients are built with")]
+            let _ = rustls::crypto::ring::default_provider().install_default();
+        }
     }
 
     pub(crate) fn error(&self, what: &str, cause: impl Into<BoxError>) -> Error {

@@ -4,8 +4,8 @@ use std::sync::{Arc, LazyLock};
 
 use async_trait::async_trait;
 use futures_util::future::try_join_all;
-use onceward_core::store::{Claim, Claimed, DedupStore, Update};
 use onceward_core::Error;
+use onceward_core::store::{Claim, Claimed, DedupStore, Update};
 use redis::{FromRedisValue, RedisResult, Script, ScriptInvocation, Value};
 
 use crate::format::{self, Request};

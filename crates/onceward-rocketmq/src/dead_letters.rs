@@ -73,12 +73,20 @@ impl DeadLetters for Pass {
             // They stay unseen, so that giving them back spends no retry where the server knows that flag.
             let (event, is_finished) = shared.change(|state| {
                 let arrived = state.deliveries.drain(..);
-                letters.extend(arrived.map(|letter| Letter { envelope: letter.envelope, position: letter.receipt.position }));
+                letters.extend(arrived.map(|letter| Letter {
+                    envelope: letter.envelope,
+                    position: letter.receipt.position,
+                }));
                 (state.events.pop_front(), state.finished_pollers >= pollers)
             });
             match event {
                 Some(Event::Disconnected(error)) => return Err(error),
-                Some(_) => return Err(Error::backend("RocketMQ took letters back", "run the command again")),
+                Some(_) => {
+                    return Err(Error::backend(
+                        "RocketMQ took letters back",
+                        "run the command again",
+                    ));
+                }
                 None if is_finished => return Ok(letters),
                 None => {}
             }
@@ -91,7 +99,8 @@ impl DeadLetters for Pass {
             return Err(Error::backend("RocketMQ took letters back", "run the command again"));
         }
         let receipt = |letter: &Letter| Receipt { stream: 0, position: letter.position };
-        let held: Vec<_> = letters.iter().map(|letter| (letter.envelope.clone(), receipt(letter))).collect();
+        let held: Vec<_> =
+            letters.iter().map(|letter| (letter.envelope.clone(), receipt(letter))).collect();
         let results = shared.forward(&self.replay_topic, held).await;
         let sent = letters.iter().zip(&results).filter(|(_, result)| result.is_ok());
         shared.ack(&sent.map(|(letter, _)| receipt(letter)).collect::<Vec<_>>());

@@ -51,10 +51,7 @@ impl Poller {
         }
     }
 
-    async fn read(
-        &mut self,
-        membership: Option<Membership>,
-    ) -> Result<(), Error> {
+    async fn read(&mut self, membership: Option<Membership>) -> Result<(), Error> {
         let membership = match membership {
             Some(membership) => membership,
             None => self.session.join().await?,

@@ -120,7 +120,7 @@ impl RocketMqSource {
                 invisibility: self.invisibility,
                 prefetch: self.prefetch,
                 max_unpacked_bytes: self.max_unpacked_bytes,
-is_finite: false,
+                is_finite: false,
             });
         };
         Err(Error::config(refusal))

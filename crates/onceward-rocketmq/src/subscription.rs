@@ -83,7 +83,7 @@ impl Reader {
             events: VecDeque::new(),
             deliveries: VecDeque::new(),
             finished_pollers: 0,
-lost: Vec::new(),
+            lost: Vec::new(),
         });
         let (needs_calls, changed) = (Notify::new(), Notify::new());
         let shared = Arc::new(Shared { plan, needs_calls, dead_letters, state, changed });
@@ -233,7 +233,8 @@ impl Shared {
         let packed = |Receipt { stream, position }| {
             lock(&self.state).holds.get(stream, position)?.context.packed.clone()
         };
-        let letters: Vec<_> = letters.into_iter().map(|(letter, receipt)| (letter, packed(receipt))).collect();
+        let letters: Vec<_> =
+            letters.into_iter().map(|(letter, receipt)| (letter, packed(receipt))).collect();
         self.dead_letters.send_letters(topic, &letters).await
     }
 }
@@ -258,7 +259,10 @@ impl Subscription for Reader {
     }
 
     async fn park(&self, letters: &[DeadLetter]) -> Vec<Result<(), Error>> {
-        let letters: Vec<_> = letters.iter().map(|letter| (letter.to_envelope(), letter.delivery().receipt)).collect();
+        let letters: Vec<_> = letters
+            .iter()
+            .map(|letter| (letter.to_envelope(), letter.delivery().receipt))
+            .collect();
         self.shared.forward(&self.shared.plan.dead_letter_topic, letters).await
     }
 

@@ -54,7 +54,8 @@ impl<DB: Database> SqlStore<DB> {
         let conn = &mut *self.pool.acquire().await?;
         // Keys are printable ASCII without spaces.
         let end = format!("{prefix}\u{7f}");
-        let after = |table: &str, rows: &[Row]| rows.last().map(|(key, ..)| format!("{table}{key} "));
+        let after =
+            |table: &str, rows: &[Row]| rows.last().map(|(key, ..)| format!("{table}{key} "));
         if let Some(start) = cursor.strip_prefix(IN_INBOX) {
             let rows = list::<DB>(conn, DB::SQL.list_inbox, [start, &end]).await?;
             let next = after(IN_INBOX, &rows);
@@ -77,7 +78,9 @@ impl<DB: Database> SqlStore<DB> {
         let applied = list::<DB>(conn, DB::SQL.list_inbox, [key; 2]).await?.pop().map(of_inbox);
         // The inbox first, as a handler's transaction does.
         match ruling {
-            Ruling::Forget => _ = DB::change(conn, DB::SQL.delete_inbox, Some(keys.clone())).await?,
+            Ruling::Forget => {
+                _ = DB::change(conn, DB::SQL.delete_inbox, Some(keys.clone())).await?
+            }
             Ruling::Release if applied.is_some() => return tx.rollback().await.map(|()| applied),
             Ruling::Release => {}
             Ruling::Done { retention } => {
@@ -92,7 +95,12 @@ impl<DB: Database> SqlStore<DB> {
         match ruling.apply(before.as_ref().map(|found| &found.record), now) {
             Some(record) => {
                 let stored = serde_json::to_string(&record).map_err(sqlx::Error::decode)?;
-                DB::change(conn, DB::SQL.write_claims, Some(array([(key, stored, record.expires_at)]))).await?
+                DB::change(
+                    conn,
+                    DB::SQL.write_claims,
+                    Some(array([(key, stored, record.expires_at)])),
+                )
+                .await?
             }
             None => DB::change(conn, DB::SQL.delete_claims, Some(keys)).await?,
         };

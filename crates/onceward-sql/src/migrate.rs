@@ -29,7 +29,10 @@ impl<DB: Database> SqlStore<DB> {
     pub async fn missing_migrations(&self) -> Result<usize, Error> {
         self.reach().await?;
         let missing = async { missing::<DB>(&mut *self.pool.acquire().await?).await };
-        missing.await.map(<[_]>::len).map_err(|error| self.error("cannot read its migrations", error))
+        missing
+            .await
+            .map(<[_]>::len)
+            .map_err(|error| self.error("cannot read its migrations", error))
     }
 
     async fn apply_missing(&self) -> sqlx::Result<()> {

@@ -14,6 +14,7 @@ use tokio::time::timeout;
 use crate::dialect::{Plan, array, run_steps};
 use crate::{Database, Tx};
 
+const POOL_HEAD_START: Duration = Duration::from_secs(2);
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
 const SWEEP_BATCH: usize = 500;
 
@@ -72,15 +73,19 @@ impl<DB: Database> SqlStore<DB> {
     }
 
     pub(crate) async fn reach(&self) -> Result<(), Error> {
-        // The pool would retry a refused connection, and then report only that it timed out.
-        if self.pool.size() == 0 {
-            let options = self.pool.connect_options();
-            let reached =
-                timeout(CONNECT_TIMEOUT, async { options.connect().await?.close().await }).await;
-            let reached = reached.unwrap_or_else(|elapsed| Err(sqlx::Error::Io(elapsed.into())));
-            reached.map_err(|error| self.error("cannot connect", error))?;
+        if let Ok(Ok(_)) = timeout(POOL_HEAD_START, self.pool.acquire()).await {
+            return Ok(());
         }
-        Ok(())
+        // A pool with connections is only busy.
+        if self.pool.size() > 0 {
+            return Ok(());
+        }
+        // The pool would go on retrying a refused connection, and then report only that it timed out.
+        let options = self.pool.connect_options();
+        let reached =
+            timeout(CONNECT_TIMEOUT, async { options.connect().await?.close().await }).await;
+        let reached = reached.unwrap_or_else(|elapsed| Err(sqlx::Error::Io(elapsed.into())));
+        reached.map_err(|error| self.error("cannot connect", error))
     }
 
     pub(crate) async fn transaction(&self, begin: String) -> sqlx::Result<Tx<DB>> {

@@ -13,8 +13,10 @@ use serde_json::{Value, json};
 
 use crate::{Error, Handle, Oldest, Status};
 
-const BUCKETS: [f64; 16] =
-    [0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1.0, 2.5, 10.0, 30.0, 120.0, 600.0];
+const BUCKETS: [f64; 16] = [
+    0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1.0, 2.5, 10.0, 30.0, 120.0,
+    600.0,
+];
 /// Samples pile up in the recorder until they are put into their buckets.
 const UPKEEP: Duration = Duration::from_secs(1);
 
@@ -27,9 +29,13 @@ type Consumers = State<Arc<[Handle]>>;
 ///
 /// Outside a tokio runtime.
 pub fn metrics() -> Result<Router, Error> {
-    let installed = PrometheusBuilder::new().set_buckets(&BUCKETS).and_then(PrometheusBuilder::install_recorder);
+    let installed = PrometheusBuilder::new()
+        .set_buckets(&BUCKETS)
+        .and_then(PrometheusBuilder::install_recorder);
     let recorder = installed.map_err(|error| {
-        Error::config(format!("Prometheus cannot record metrics ({error}); install only one recorder"))
+        Error::config(format!(
+            "Prometheus cannot record metrics ({error}); install only one recorder"
+        ))
     })?;
     let kept = recorder.clone();
     tokio::spawn(async move {
@@ -52,7 +58,8 @@ pub fn metrics() -> Result<Router, Error> {
 /// | `/readyz` | 200 while all are healthy, and none is paused or shutting down |
 /// | `/status` | Each one's [`Status`], as JSON |
 pub fn status(consumers: impl IntoIterator<Item = Handle>) -> Router {
-    let is_ready = |status: &Status| status.is_healthy() && !status.is_paused && !status.is_draining;
+    let is_ready =
+        |status: &Status| status.is_healthy() && !status.is_paused && !status.is_draining;
     Router::new()
         .route("/healthz", get(async |consumers| probe(consumers, Status::is_healthy)))
         .route("/readyz", get(async move |consumers| probe(consumers, is_ready)))

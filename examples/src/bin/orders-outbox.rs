@@ -3,8 +3,7 @@
 use clap::Parser;
 use onceward::sqlx::{MySql, Postgres, Sqlite};
 use onceward::{
-    Envelope, Inbox, Message, Outbox, Outgoing, RabbitPublisher, TransactionalHandler,
-    Tx,
+    Envelope, Inbox, Message, Outbox, Outgoing, RabbitPublisher, TransactionalHandler, Tx,
 };
 use onceward_examples::app::{App, Engine};
 use onceward_examples::monitor::log_to_stderr;

@@ -7,9 +7,9 @@ use onceward::{
     Consumer, Envelope, Id, KafkaSource, KafkaTransaction, Lanes, Message, Outgoing,
     shutdown_signal,
 };
-use onceward_examples::orders::{Order, PlaceOrder};
 use onceward_examples::local;
 use onceward_examples::monitor::{Monitor, log_to_stderr};
+use onceward_examples::orders::{Order, PlaceOrder};
 
 /// Writes one record for each order, in Kafka transactions
 #[derive(Parser)]

@@ -10,8 +10,8 @@ use onceward::{
     shutdown_signal,
 };
 use onceward_examples::app::{App, Brokers, Engine};
-use onceward_examples::monitor::log_to_stderr;
 use onceward_examples::books::{Books, open};
+use onceward_examples::monitor::log_to_stderr;
 use onceward_examples::orders::{Order, PlaceOrder, PlaceOrderOn};
 use redis::AsyncTypedCommands;
 use redis::aio::ConnectionManager;

@@ -105,6 +105,16 @@ impl Row {
         }
     }
 
+    fn stuck(&self) -> String {
+        let logs: Vec<_> = self.processes.iter().map(Process::log).collect();
+        format!(
+            "{:?} on {:?} is stuck:\n{}",
+            self.pattern,
+            self.feed.broker,
+            logs.join("\nand the other:\n")
+        )
+    }
+
     async fn fill_up(&mut self) {
         while self.processes.len() < 2 {
             self.processes.push(self.process().await);
@@ -137,7 +147,11 @@ impl Row {
         // The second half is sent once the consumers are seen to work, so that the fault meets it.
         let second_half = envelopes.split_off(envelopes.len() / 2);
         self.feed.send(envelopes).await;
-        eventually("work is under way", async || self.progress().await > before).await;
+        let deadline = Instant::now() + crate::PATIENCE;
+        while self.progress().await <= before {
+            assert!(Instant::now() < deadline, "{}", self.stuck());
+            sleep(Duration::from_millis(20)).await;
+        }
         self.feed.send(second_half).await;
     }
 
@@ -168,11 +182,7 @@ impl Row {
         loop {
             let progress = self.progress().await;
             sleep(Duration::from_secs(2)).await;
-            assert!(
-                Instant::now() < deadline,
-                "the consumers are stuck:\n{}",
-                self.processes[0].log()
-            );
+            assert!(Instant::now() < deadline, "{}", self.stuck());
             if self.progress().await == progress && self.feed.backlog().await == 0 {
                 join_all(self.processes.iter_mut().map(Process::terminate)).await;
                 self.processes.clear();

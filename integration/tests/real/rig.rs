@@ -98,7 +98,9 @@ impl Handler<Message<Order>> for Scripted {
     }
 }
 
-impl<DB: onceward_examples::books::Books> TransactionalHandler<Message<Order>, Tx<DB>> for Scripted {
+impl<DB: onceward_examples::books::Books> TransactionalHandler<Message<Order>, Tx<DB>>
+    for Scripted
+{
     async fn handle(&self, order: Message<Order>, tx: &mut Tx<DB>) -> Result<(), HandlerError> {
         // Writing first gives every failure something to roll back.
         let behaviour = self.behave(&order);

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use futures_util::future::join_all;
 use onceward::memory::MemorySource;
-use onceward::store::{Admission, DedupStore, Entry, TransactionalStore};
+use onceward::store::{Admission, DedupStore, Entry, Terms, TransactionalStore};
 use onceward::{
     Consumer, ConsumerBuilder, HandlerError, Id, Inbox, Key, Lanes, Message, Problem, Reason,
     SqlStore, TransactionalHandler, Tx,

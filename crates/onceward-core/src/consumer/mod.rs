@@ -90,7 +90,8 @@ impl Consumer {
     }
 
     fn into_parts(self) -> Result<Parts, String> {
-        let Self { settings, sources, guarantee, ledger, can_stop_lanes, status, pauses, .. } = self;
+        let Self { settings, sources, guarantee, ledger, can_stop_lanes, status, pauses, .. } =
+            self;
         if sources.all.is_empty() {
             return Err("the consumer has no source; add one with `.source(…)`".to_owned());
         }

@@ -28,7 +28,11 @@ impl<T: Send + 'static, C: Codec<T>, H: Handler<Message<T>>> AtLeastOnce<T, C, H
             Ok(message) => message.map(|message| message.after(job.attempts)),
             Err(parking) => return Outcome::Park(parking),
         };
-        match runner.attempt(message, job.dependency_is_up, cancel, |message| runner.handler.handle(message)).await
+        match runner
+            .attempt(message, job.dependency_is_up, cancel, |message| {
+                runner.handler.handle(message)
+            })
+            .await
         {
             Verdict::Applied => Outcome::Applied,
             Verdict::AlreadyApplied => Outcome::Duplicate,

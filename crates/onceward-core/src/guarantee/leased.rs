@@ -61,7 +61,11 @@ impl<I: Input, C: Codec<I::Payload>, H: Handler<I>> Guarantee for Leased<I, C, H
 
 impl<I: Input, C: Codec<I::Payload>, H: Handler<I>> Leased<I, C, H> {
     /// Returns the jobs that may run, with their messages, and reports the rest.
-    async fn acquire(&self, jobs: Vec<Job>, shift: &Shift) -> (Vec<Held>, Vec<Decoded<I::Payload>>) {
+    async fn acquire(
+        &self,
+        jobs: Vec<Job>,
+        shift: &Shift,
+    ) -> (Vec<Held>, Vec<Decoded<I::Payload>>) {
         let Self { runner, ledger } = self;
         let (mut outcomes, mut decoded) = (Vec::new(), Vec::with_capacity(jobs.len()));
         for job in jobs {

@@ -26,7 +26,8 @@ const CALLS_IN_FLIGHT: usize = 2;
 const SWEEP_INTERVAL: Duration = Duration::from_secs(10);
 const SWEEP_BREATHER: Duration = Duration::from_millis(20);
 
-type Request<Question, Answer> = (Vec<Question>, oneshot::Sender<Vec<Answer>>);
+type Reply<Answer> = oneshot::Sender<Vec<Answer>>;
+type Request<Question, Answer> = (Vec<Question>, Reply<Answer>);
 
 #[derive(Clone)]
 pub(crate) struct Ledger {
@@ -145,7 +146,7 @@ async fn serve<Q, A, F: Future<Output = Result<Vec<A>, Error>>>(
         }
         Poll::Ready(Some((batch, replies)))
     });
-    let answer = |(batch, replies): (Vec<Q>, Vec<(usize, oneshot::Sender<Vec<A>>)>)| {
+    let answer = |(batch, replies): (Vec<Q>, Vec<(usize, Reply<A>)>)| {
         let asked = batch.len();
         meter.time(timeout(STORE_TIMEOUT, call(batch))).map(move |result| match result {
             Ok(Ok(answers)) if answers.len() == asked => {

@@ -48,8 +48,11 @@ impl Link {
         let settler = tokio::spawn(settle_then_close(subscription.clone(), waiting));
         let (found, lag) = watch::channel(None);
         Self {
- lag,
-_lag_watcher: AbortOnDropHandle::new(tokio::spawn(watch_lag(subscription.clone(), found))),
+            lag,
+            _lag_watcher: AbortOnDropHandle::new(tokio::spawn(watch_lag(
+                subscription.clone(),
+                found,
+            ))),
             subscription,
             id,
             is_connected: true,

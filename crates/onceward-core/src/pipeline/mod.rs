@@ -86,10 +86,10 @@ pub(crate) async fn run(parts: Parts, shutdown: impl Future<Output = ()>) -> Res
         scheduler: Scheduler::new(settings.clone(), capacity, longest_hold, Owner::random().0, now),
         tasks: JoinSet::new(),
         grouping: capacity.grouping,
-shift: Shift { cancel: CancellationToken::new(), early: reports },
-early,
-pauses,
-surveyed_at: now,
+        shift: Shift { cancel: CancellationToken::new(), early: reports },
+        early,
+        pauses,
+        surveyed_at: now,
         timer: Box::pin(sleep_until(now)),
         is_draining: false,
         failure: None,
@@ -209,7 +209,8 @@ impl Pipeline {
         let link = &mut self.links[source];
         match event {
             Ok(Event::Deliveries(deliveries)) => {
-                let again = deliveries.iter().filter(|delivery| delivery.redelivery == Redelivery::Yes);
+                let again =
+                    deliveries.iter().filter(|delivery| delivery.redelivery == Redelivery::Yes);
                 self.settings.metrics().redeliveries.increment(again.count() as u64);
                 for delivery in deliveries {
                     self.scheduler.admit(source, identify(delivery, &link.id, &self.settings), now);

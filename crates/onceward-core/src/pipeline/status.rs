@@ -32,7 +32,8 @@ impl Pipeline {
             (status.is_running, status.problems) = (true, problems);
             (status.is_paused, status.is_draining) = (scheduler.is_paused(), self.is_draining);
             (status.held, status.in_flight) = (scheduler.held(), scheduler.running());
-            status.lag = self.links.iter().filter_map(|link| link.lag()).reduce(u64::saturating_add);
+            status.lag =
+                self.links.iter().filter_map(|link| link.lag()).reduce(u64::saturating_add);
             if let Some(oldest) = oldest {
                 status.oldest = oldest;
             }

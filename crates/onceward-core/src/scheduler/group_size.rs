@@ -53,7 +53,8 @@ impl GroupSize {
         let smoothed = |earlier: Duration| (earlier * 3 + time_each) / 4;
         self.time_each = Some(self.time_each.map_or(time_each, smoothed));
         if self.changed_at.is_none_or(|changed_at| now >= changed_at + QUIET_SPELL) {
-            self.uncontended = self.uncontended.saturating_add(self.uncontended.div_ceil(2)).min(self.largest);
+            self.uncontended =
+                self.uncontended.saturating_add(self.uncontended.div_ceil(2)).min(self.largest);
             self.changed_at = self.changed_at.and(Some(now));
         }
     }
@@ -81,7 +82,9 @@ mod tests {
 
     #[test]
     fn slow_handlers_run_alone_unless_they_take_batches() {
-        for (grouping, expected) in [(Grouping::Wave, 1), (Grouping::Transaction, 1), (Grouping::Batch, 256)] {
+        for (grouping, expected) in
+            [(Grouping::Wave, 1), (Grouping::Transaction, 1), (Grouping::Batch, 256)]
+        {
             let mut size = of(grouping);
             size.went_through(Duration::from_millis(20), Instant::now());
             assert_eq!(size.get(), expected);

@@ -133,7 +133,7 @@ impl Scheduler {
             groups_running: 0,
             messages_running: 0,
             is_running_alone: false,
- is_paused: false,
+            is_paused: false,
             unparkable: 0,
             progressed_at: now,
             next_housekeeping: now + HOUSEKEEPING,
@@ -225,8 +225,7 @@ impl Scheduler {
         }
         if now >= self.next_housekeeping {
             self.next_housekeeping = now + HOUSEKEEPING;
-            let starving =
-                self.queue.ready_count() == 0 && self.free_places() > 0;
+            let starving = self.queue.ready_count() == 0 && self.free_places() > 0;
             let changes = self.buffers.rebalance(self.queue.slots(), starving, now);
             self.actions
                 .extend(changes.into_iter().map(|(id, paused)| Action::SetPaused(id, paused)));
@@ -337,7 +336,8 @@ impl Scheduler {
     /// through restarts, and asks the store now and then whether a replay has applied it.
     fn await_replay(&mut self, ticket: Ticket, now: Instant) {
         self.queue.release_key(ticket);
-        self.queue[ticket].notes = Notes { largest_group: Some(1), awaits_replay: true, ..Notes::default() };
+        self.queue[ticket].notes =
+            Notes { largest_group: Some(1), awaits_replay: true, ..Notes::default() };
         self.rest(ticket, now + STOPPED_LANE_POLL);
     }
 

@@ -18,7 +18,7 @@ impl Scheduler {
     pub(crate) fn start(&mut self, now: Instant) {
         while let Some(ticket) = self.queue.next_ready()
             && self.free_places() > 0
-&& !self.is_paused
+            && !self.is_paused
             && !self.is_running_alone
         {
             let passage = self.gates.passage(now);
@@ -70,7 +70,7 @@ impl Scheduler {
             group.push(head);
         }
         let has_room = self.capacity.follows_lanes && group.len() < size;
-let mut heads = if has_room { group.clone() } else { Vec::new() };
+        let mut heads = if has_room { group.clone() } else { Vec::new() };
         for distance in 1.. {
             heads.retain(|&head| {
                 let fits = |slot: &Slot| group.len() < size.min(largest_group(slot));

@@ -54,11 +54,22 @@ impl Metrics {
             metrics::histogram!(name, labels)
         };
         let store_call = |operation| StoreCall {
-            time: histogram("onceward_store_duration_seconds", with("operation", operation), "Time of a call to the store"),
+            time: histogram(
+                "onceward_store_duration_seconds",
+                with("operation", operation),
+                "Time of a call to the store",
+            ),
             errors: counter("onceward_store_errors_total", own(), "Failed calls to the store"),
         };
         let outcome = |(outcome, count)| {
-            (counter("onceward_messages_total", with("outcome", outcome), "Deliveries by outcome"), count)
+            (
+                counter(
+                    "onceward_messages_total",
+                    with("outcome", outcome),
+                    "Deliveries by outcome",
+                ),
+                count,
+            )
         };
         let mut counts = Vec::from(OUTCOMES.map(outcome));
         counts.push((
@@ -66,10 +77,26 @@ impl Metrics {
             |counts| counts.lost_leases,
         ));
         Self {
-            redeliveries: counter("onceward_redeliveries_total", own(), "Deliveries flagged as seen before"),
-            unknown_outcomes: counter("onceward_unknown_outcomes_total", own(), "Claims after an attempt that may have had its effect"),
-            handler_time: histogram("onceward_handler_duration_seconds", own(), "Time of a call of the handler"),
-            end_to_end: histogram("onceward_end_to_end_duration_seconds", own(), "Time from sending to the effect"),
+            redeliveries: counter(
+                "onceward_redeliveries_total",
+                own(),
+                "Deliveries flagged as seen before",
+            ),
+            unknown_outcomes: counter(
+                "onceward_unknown_outcomes_total",
+                own(),
+                "Claims after an attempt that may have had its effect",
+            ),
+            handler_time: histogram(
+                "onceward_handler_duration_seconds",
+                own(),
+                "Time of a call of the handler",
+            ),
+            end_to_end: histogram(
+                "onceward_end_to_end_duration_seconds",
+                own(),
+                "Time from sending to the effect",
+            ),
             claim: store_call("claim"),
             update: store_call("update"),
             begin: store_call("begin"),
@@ -78,7 +105,10 @@ impl Metrics {
             held: gauge("onceward_held_messages", "Received and not yet settled"),
             in_flight: gauge("onceward_in_flight_messages", "Being run"),
             lag: gauge("onceward_lag_messages", "Not yet settled at the brokers that can tell"),
-            oldest_age: gauge("onceward_oldest_message_age_seconds", "How long the oldest message has been held"),
+            oldest_age: gauge(
+                "onceward_oldest_message_age_seconds",
+                "How long the oldest message has been held",
+            ),
             healthy: gauge("onceward_healthy", "1 while it makes progress or has nothing to do"),
             paused: gauge("onceward_paused", "1 while it is paused"),
         }
@@ -92,7 +122,8 @@ impl Metrics {
         self.held.set(status.held as f64);
         self.in_flight.set(status.in_flight as f64);
         self.lag.set(status.lag.unwrap_or_default() as f64);
-        self.oldest_age.set(status.oldest.iter().map(|oldest| oldest.age).max().unwrap_or(Duration::ZERO));
+        self.oldest_age
+            .set(status.oldest.iter().map(|oldest| oldest.age).max().unwrap_or(Duration::ZERO));
         self.healthy.set(u8::from(status.is_healthy()));
         self.paused.set(u8::from(status.is_paused));
     }

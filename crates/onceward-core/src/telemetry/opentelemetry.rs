@@ -1,8 +1,8 @@
 //! Ties spans to the W3C trace context in headers.
 
+use opentelemetry::Context;
 use opentelemetry::propagation::{Extractor, Injector, TextMapPropagator};
 use opentelemetry::trace::TraceContextExt;
-use opentelemetry::Context;
 use opentelemetry_sdk::propagation::TraceContextPropagator;
 use tracing::Span;
 use tracing_opentelemetry::OpenTelemetrySpanExt;
@@ -15,7 +15,8 @@ pub(super) fn join_senders<T>(span: &Span, messages: &[Message<T>]) {
         return;
     }
     let sender = |message: &Message<T>| {
-        TraceContextPropagator::new().extract_with_context(&Context::new(), &Headers(message.envelope()))
+        TraceContextPropagator::new()
+            .extract_with_context(&Context::new(), &Headers(message.envelope()))
     };
     // The consumer's own span lasts as long as the process, and must not become one endless trace.
     let parent = match messages {
@@ -30,7 +31,8 @@ pub(super) fn join_senders<T>(span: &Span, messages: &[Message<T>]) {
 }
 
 pub(super) fn with_current_span(mut envelope: Envelope) -> Envelope {
-    TraceContextPropagator::new().inject_context(&Span::current().context(), &mut Headers(&mut envelope));
+    TraceContextPropagator::new()
+        .inject_context(&Span::current().context(), &mut Headers(&mut envelope));
     envelope
 }
 

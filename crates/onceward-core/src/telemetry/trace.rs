@@ -28,7 +28,10 @@ impl Trace {
         let first = messages.first().map(Message::origin);
         let shared = || {
             first.filter(|first| {
-                messages.iter().map(Message::origin).all(|origin| (origin.broker, &origin.name) == (first.broker, &first.name))
+                messages
+                    .iter()
+                    .map(Message::origin)
+                    .all(|origin| (origin.broker, &origin.name) == (first.broker, &first.name))
             })
         };
         let span = tracing::info_span!(
@@ -44,11 +47,14 @@ impl Trace {
             messaging.consumer.group.name = consumer,
             messaging.batch.message_count = only.is_none().then_some(messages.len() as i64),
             // As the key has it: bounded, and safe in a log.
-            messaging.message.id = only.and_then(|message| message.key().as_str().rsplit(':').next()),
+            messaging.message.id =
+                only.and_then(|message| message.key().as_str().rsplit(':').next()),
             messaging.destination.partition.id =
                 only.and_then(|message| message.origin().partition).map(tracing::field::display),
-            messaging.kafka.offset =
-                only.map(Message::origin).filter(|origin| origin.broker == "kafka").and_then(|origin| origin.offset),
+            messaging.kafka.offset = only
+                .map(Message::origin)
+                .filter(|origin| origin.broker == "kafka")
+                .and_then(|origin| origin.offset),
         );
         #[cfg(feature = "opentelemetry")]
         super::opentelemetry::join_senders(&span, messages);
@@ -80,7 +86,8 @@ impl Envelope {
         this.unless_traced(|mut envelope| {
             if let Ok(Some(handled)) = HANDLED.try_with(Clone::clone) {
                 let headers = handled.delivery.envelope.headers.iter();
-                let context = headers.filter(|header| header.name == TRACE_PARENT || header.name == TRACE_STATE);
+                let context = headers
+                    .filter(|header| header.name == TRACE_PARENT || header.name == TRACE_STATE);
                 envelope.headers.extend(context.cloned());
             }
             envelope

@@ -67,7 +67,10 @@ impl<T> Group<T> {
 
     /// How many members were not sent back unrun.
     pub(super) fn taken_on(&self) -> usize {
-        self.members.iter().filter(|member| !matches!(member.outcome, Some(Outcome::Returned))).count()
+        self.members
+            .iter()
+            .filter(|member| !matches!(member.outcome, Some(Outcome::Returned)))
+            .count()
     }
 
     pub(super) fn conclude_pending(&mut self, outcome: &Outcome) {

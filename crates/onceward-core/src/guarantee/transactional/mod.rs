@@ -64,8 +64,9 @@ where
             }
         };
         self.release_claims(&mut group).await;
-        let outcome =
-            |member: Member<I::Payload>| (member.job.ticket, member.outcome.unwrap_or(Outcome::Returned));
+        let outcome = |member: Member<I::Payload>| {
+            (member.job.ticket, member.outcome.unwrap_or(Outcome::Returned))
+        };
         Report { outcomes: group.members.into_iter().map(outcome).collect(), time_each }
     }
 }
@@ -97,16 +98,18 @@ where
         let (runner, started) = (&self.runner, Instant::now());
         for call in runner.calls(&group.pending_places()) {
             let members = &mut group.members;
-            if cancel.is_cancelled() || (!last_call.is_empty() && started.elapsed() > LONGEST_GROUP) {
+            if cancel.is_cancelled() || (!last_call.is_empty() && started.elapsed() > LONGEST_GROUP)
+            {
                 call.iter().for_each(|&place| members[place].outcome = Some(Outcome::Returned));
                 continue;
             }
             call.clone_into(last_call);
             let dependency_is_up = call.iter().any(|&place| members[place].job.dependency_is_up);
             let input = I::gather(call.iter().filter_map(|&place| members[place].take_message()));
-            let open = &mut tx;
-            let handle = |input| runner.handler.handle(input, open);
-            match runner.attempt(input, dependency_is_up, cancel, handle).await {
+            let attempt = runner.attempt(input, dependency_is_up, cancel, |input| {
+                runner.handler.handle(input, &mut tx)
+            });
+            match attempt.await {
                 Verdict::Applied => in_time(self.store.check(&mut tx)).await?,
                 verdict => return Err(self.abandon(tx, verdict).await),
             }
@@ -116,7 +119,7 @@ where
         let finished = group.pending().filter(|member| member.claimed.is_some());
         let finished: Vec<_> = finished.map(|member| member.key()).collect();
         let meter = &runner.settings.metrics().commit;
- meter.time(in_time(self.store.commit(tx, &group.unrun(), &finished))).await?;
+        meter.time(in_time(self.store.commit(tx, &group.unrun(), &finished))).await?;
         group.pending().for_each(|member| member.claimed = None);
         group.conclude_pending(&Outcome::Applied);
         Ok(handler_time)
@@ -218,7 +221,8 @@ where
                 return group.conclude_pending(&self.excused(&fault, group.members.len()));
             }
         };
-        let had_company = group.members.iter().filter(|member| member.admission.is_some()).count() > 1;
+        let had_company =
+            group.members.iter().filter(|member| member.admission.is_some()).count() > 1;
         for &place in last_call {
             let member = &mut group.members[place];
             member.outcome = Some(match &verdict {
@@ -249,7 +253,12 @@ where
     /// The store gets one try: if it is down, that is the likelier cause of the failure.
     async fn charge(&self, member: &mut Member<I::Payload>, failure: &Failure) -> Outcome {
         // It was rolled back, however it ended.
-        let failure = Failure { outcome_unknown: false, error: failure.error.clone(), cause: None, ..*failure };
+        let failure = Failure {
+            outcome_unknown: false,
+            error: failure.error.clone(),
+            cause: None,
+            ..*failure
+        };
         let release = failure.release(&member.job.claim(Duration::ZERO));
         if self.ledger.try_update(vec![release]).await.is_none() {
             return Outcome::StoreDown;

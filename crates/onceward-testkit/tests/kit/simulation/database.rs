@@ -7,7 +7,8 @@ use std::time::Duration;
 use async_trait::async_trait;
 use onceward_core::memory::MemoryStore;
 use onceward_core::store::{
-    Admission, Claim, Claimed, DedupStore, Entry, Fault, Fingerprint, Terms, TransactionalStore, Update,
+    Admission, Claim, Claimed, DedupStore, Entry, Fault, Fingerprint, Terms, TransactionalStore,
+    Update,
 };
 use onceward_core::{Error, Key};
 use onceward_testkit::{Fact, History};
@@ -107,11 +108,7 @@ impl TransactionalStore for Database {
         4
     }
 
-    async fn begin(
-        &self,
-        entries: &[Entry],
-        _terms: Terms,
-    ) -> Result<(Tx, Vec<Admission>), Fault> {
+    async fn begin(&self, entries: &[Entry], _terms: Terms) -> Result<(Tx, Vec<Admission>), Fault> {
         let mut tx = Tx { tables: self.tables.clone(), inserted: Vec::new(), written: Vec::new() };
         let mut admissions = Vec::new();
         for entry in entries {

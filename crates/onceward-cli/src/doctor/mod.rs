@@ -1,0 +1,134 @@
+//! `onceward doctor`: finds the settings that would lose or repeat messages.
+
+mod queues;
+
+use anyhow::Result;
+use onceward::RocketMqSource;
+use onceward::admin::Risk;
+use serde_json::{Value, json};
+
+use crate::output::{Exit, Report, usage};
+use crate::servers::{Servers, on_engine, sql_store};
+
+#[derive(clap::Args)]
+pub(crate) struct Command {
+    /// The address of RabbitMQ's management API; without a user it takes that of --amqp
+    #[arg(long, env = "ONCEWARD_AMQP_MANAGEMENT", hide_env_values = true, value_name = "URL")]
+    amqp_management: Option<String>,
+    /// Check only this Kafka topic [default: all that the group has offsets in]
+    #[arg(long, value_name = "T")]
+    topic: Vec<String>,
+    /// Check only this RabbitMQ queue [default: all of the virtual host]
+    #[arg(long, value_name = "Q")]
+    queue: Vec<String>,
+}
+
+enum Outcome {
+    Checked(Vec<Risk>),
+    /// With what it takes.
+    NotChecked(&'static str),
+}
+
+impl Command {
+    pub(crate) async fn run(self, servers: &Servers) -> Result<Report> {
+        let mut checks = Vec::new();
+        if let Some(address) = &servers.kafka {
+            checks.push(("kafka", "committed offsets", self.kafka(servers, address).await));
+        }
+        if servers.amqp.is_some() || self.amqp_management.is_some() {
+            checks.push(("rabbitmq", "delivery limits", self.rabbitmq(servers).await));
+        }
+        if let Some(address) = &servers.rocketmq {
+            checks.push((
+                "rocketmq",
+                "the consumer's own topics",
+                rocketmq(servers, address).await,
+            ));
+        }
+        if let Some(url) = &servers.redis {
+            checks.push(("redis", "eviction and persistence", redis(servers, url).await));
+        }
+        if servers.database.is_some() {
+            checks.push(("database", "migrations", database(servers).await));
+        }
+        if checks.is_empty() {
+            return Err(usage(
+                "name what to check: --kafka, --amqp, --rocketmq, --redis or --database",
+            ));
+        }
+
+        let (mut shown, mut lines, mut worst) = (Vec::<Value>::new(), Vec::new(), Exit::Done);
+        for (server, check, outcome) in checks {
+            let findings = match outcome {
+                Ok(Outcome::Checked(risks)) if risks.is_empty() => {
+                    vec![("ok", None, None, Exit::Done)]
+                }
+                Ok(Outcome::Checked(risks)) => {
+                    Vec::from_iter(risks.into_iter().map(|Risk { problem, fix }| {
+                        ("risk", Some(problem), Some(fix), Exit::Finding)
+                    }))
+                }
+                Ok(Outcome::NotChecked(fix)) => {
+                    vec![("not checked", None, Some(fix.to_owned()), Exit::Done)]
+                }
+                Err(error) => vec![("failed", Some(format!("{error:#}")), None, Exit::of(&error))],
+            };
+            for (result, problem, fix, exit) in findings {
+                shown.push(json!({"server": server, "check": check, "result": result, "problem": problem, "fix": fix}));
+                lines
+                    .push(format!("{result:<13}{server}: {}", problem.as_deref().unwrap_or(check)));
+                lines.extend(fix.map(|fix| format!("{:<13}fix: {fix}", "")));
+                worst = worst.max(exit);
+            }
+        }
+        Ok(Report::new(json!({"checks": shown})).lines(lines).exit(worst))
+    }
+
+    async fn kafka(&self, servers: &Servers, address: &str) -> Result<Outcome> {
+        let source = self
+            .topic
+            .iter()
+            .fold(servers.kafka_source(address)?, |source, topic| source.topic(topic));
+        let risks = source.risks(servers.name.as_deref()).await?;
+        Ok(if servers.name.is_some() {
+            Outcome::Checked(risks)
+        } else {
+            Outcome::NotChecked("give the group with --name")
+        })
+    }
+
+    async fn rabbitmq(&self, servers: &Servers) -> Result<Outcome> {
+        if let Some(url) = &servers.amqp {
+            servers.rabbit_source(url)?.reach().await?;
+        }
+        let Some(management) = &self.amqp_management else {
+            return Ok(Outcome::NotChecked("AMQP cannot show them; give --amqp-management URL"));
+        };
+        let risks = tokio::task::block_in_place(|| queues::risks(servers, management, &self.queue));
+        risks.map(Outcome::Checked)
+    }
+}
+
+async fn rocketmq(servers: &Servers, address: &str) -> Result<Outcome> {
+    let Some(name) = &servers.name else {
+        return Ok(Outcome::NotChecked("give the consumer with --name"));
+    };
+    RocketMqSource::new(servers.rocketmq_proxy(address)?).reach(name).await?;
+    Ok(Outcome::Checked(Vec::new()))
+}
+
+async fn redis(servers: &Servers, url: &str) -> Result<Outcome> {
+    Ok(Outcome::Checked(servers.redis_store(url)?.risks().await?))
+}
+
+async fn database(servers: &Servers) -> Result<Outcome> {
+    let (engine, url) = servers.database()?;
+    let missing = on_engine!(engine, DB => sql_store::<DB>(url)?.missing_migrations().await?);
+    let risk = Risk::new(
+        format!(
+            "migrations are missing ({missing}), so a consumer that may not create tables cannot start"
+        ),
+        "run `onceward migrate`, or apply what `onceward migrate --print` gives",
+    );
+    Ok(Outcome::Checked(Vec::from_iter((missing > 0).then_some(risk))))
+}

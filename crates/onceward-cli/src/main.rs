@@ -1,0 +1,86 @@
+//! The `onceward` command.
+
+mod dlq;
+mod doctor;
+mod ids;
+mod key;
+mod migrate;
+mod output;
+mod publish;
+mod servers;
+
+use std::process::ExitCode;
+
+use clap::{CommandFactory, FromArgMatches, Parser, Subcommand};
+use clap_complete::Shell;
+
+use crate::output::{Exit, Report};
+use crate::servers::Servers;
+
+const EXIT_CODES: &str = "\
+Exit codes:
+  0    Done
+  1    Not found, or `doctor` found a risk
+  2    A flag or the input is wrong
+  3    A server failed, or refused the connection
+  130  Interrupted";
+
+/// Look up keys, replay dead letters and check a deployment
+#[derive(Parser)]
+#[command(name = "onceward", version, after_help = EXIT_CODES)]
+struct Flags {
+    #[command(subcommand)]
+    command: Command,
+    /// Print one JSON document instead of text
+    #[arg(long, global = true)]
+    json: bool,
+    #[command(flatten)]
+    servers: Servers,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// See or settle what the store remembers; needs --name, and --redis or --database
+    #[command(subcommand)]
+    Key(key::Command),
+    /// See or replay parked messages; needs --name and a broker
+    #[command(subcommand)]
+    Dlq(dlq::Command),
+    /// Send each line of a JSON Lines file as a message
+    Publish(publish::Command),
+    /// Report the settings that would lose or repeat messages
+    Doctor(doctor::Command),
+    /// Create or upgrade the tables in --database
+    Migrate(migrate::Command),
+    /// Print a shell's completion script
+    Completions { shell: Shell },
+}
+
+impl Command {
+    async fn run(self, servers: &Servers) -> anyhow::Result<Report> {
+        match self {
+            Self::Key(command) => command.run(servers).await,
+            Self::Dlq(command) => command.run(servers).await,
+            Self::Publish(command) => command.run(servers).await,
+            Self::Doctor(command) => command.run(servers).await,
+            Self::Migrate(command) => command.run(servers).await,
+            Self::Completions { shell } => {
+                let mut script = Vec::new();
+                clap_complete::generate(shell, &mut Flags::command(), "onceward", &mut script);
+                Ok(Report::of_own_text("script", String::from_utf8(script)?))
+            }
+        }
+    }
+}
+
+#[tokio::main]
+async fn main() -> ExitCode {
+    let matches = Flags::command().get_matches();
+    let Flags { command, json, servers } =
+        Flags::from_arg_matches(&matches).unwrap_or_else(|error| error.exit());
+    let exit = match command.run(&servers.preferring_typed(&matches)).await {
+        Ok(report) => report.print(json),
+        Err(error) => Exit::with_error(&error, json),
+    };
+    ExitCode::from(exit as u8)
+}
