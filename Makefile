@@ -1,9 +1,11 @@
 FILE ?= examples/orders.jsonl
+BENCH ?= --chart docs/performance.svg
 SEEDS ?= 100000
 export FILE
+TARGET := $(or $(CARGO_TARGET_DIR),target)
 SERVICES := bash integration/services/services.sh
 
-.PHONY: help run test services services-stop services-remove simulate chaos lint
+.PHONY: help run test services services-stop services-remove simulate chaos bench lint
 
 help: ## List the targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "%-16s %s\n", $$1, $$2 }' $(MAKEFILE_LIST)
@@ -28,10 +30,16 @@ simulate: ## Run the simulation on SEEDS seeds, or replay one (SEED=n)
 
 chaos: services ## Run the full crash matrix and print its table
 	cargo build --locked --release --workspace --bins
-	cargo run --locked --release -p onceward-integration --bin chaos
+	$(TARGET)/release/chaos
+
+bench: services ## Measure against hand-written loops and a peer (BENCH='--only orders --runs 3')
+	cargo build --locked --release --workspace --bins
+	cargo build --locked --release --manifest-path integration/peer/Cargo.toml --target-dir $(TARGET)
+	$(TARGET)/release/bench $(BENCH)
 
 lint: ## Check formatting, lints, docs, scripts and the Compose file
 	cargo fmt --all --check
+	rustfmt --check --edition 2024 integration/peer/src/main.rs
 	cargo clippy --locked --workspace --all-features --all-targets -- -D warnings
 	RUSTDOCFLAGS='-D warnings' cargo doc --locked --workspace --all-features --no-deps --lib
 	bash integration/services/lint.sh

@@ -43,10 +43,15 @@ macro_rules! on_pool {
 impl Books {
     /// In a new PostgreSQL schema, whose name is also the connections' application name.
     pub async fn on_postgres() -> Self {
+        Self::on_postgres_at(&format!("{POSTGRES}?sslmode=disable")).await
+    }
+
+    /// The same on another server, whose URL has a query.
+    pub async fn on_postgres_at(server: &str) -> Self {
         let schema = fresh_name();
-        let mut admin = PgConnection::connect(POSTGRES).await.unwrap();
+        let mut admin = PgConnection::connect(server).await.unwrap();
         admin.execute(AssertSqlSafe(format!("CREATE SCHEMA {schema}"))).await.unwrap();
-        let url = format!("{POSTGRES}?application_name={schema}&options=-csearch_path%3D{schema}");
+        let url = format!("{server}&application_name={schema}&options=-csearch_path%3D{schema}");
         Self { pool: AnyPool::Postgres(open(&url, 8).await.unwrap()), url, _folder: None }
     }
 

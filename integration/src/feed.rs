@@ -172,11 +172,11 @@ impl Feed {
         committed.await
     }
 
-    /// Resets the group to the start of the log, as an operator would.
-    pub async fn rewind(&self) {
+    /// Sets the group's offset in every partition, as an operator would.
+    pub async fn reset_to(&self, offset: i64) {
         let commit =
             |group: &BaseConsumer, list| group.commit(&list, rdkafka::consumer::CommitMode::Sync);
-        self.ask_group(Offset::Offset(0), commit).await.unwrap();
+        self.ask_group(Offset::Offset(offset), commit).await.unwrap();
     }
 
     async fn log_ends(&self) -> Option<i64> {

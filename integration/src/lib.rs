@@ -2,6 +2,7 @@
 
 pub mod books;
 pub mod feed;
+pub mod http;
 pub mod matrix;
 pub mod outputs;
 pub mod own_redis;
@@ -44,4 +45,8 @@ mod manual {
     struct Outbox;
     #[doc = include_str!("../../docs/guards.md")]
     struct Guards;
+    #[doc = include_str!("../../docs/operations.md")]
+    struct Operations;
+    #[doc = include_str!("../../docs/performance.md")]
+    struct Performance;
 }

@@ -1,6 +1,7 @@
 //! A real consumer process.
 
 use std::ffi::OsStr;
+use std::path::PathBuf;
 use std::process::{ExitStatus, Stdio};
 
 use nix::sys::signal::{Signal, kill};
@@ -9,6 +10,18 @@ use tempfile::NamedTempFile;
 use tokio::process::{Child, Command};
 
 use crate::{PATIENCE, eventually};
+
+/// Where one of the workspace's programs is.
+pub fn built(program: &str) -> PathBuf {
+    let own = std::env::current_exe().unwrap();
+    let path = own
+        .ancestors()
+        .skip(1)
+        .take(2)
+        .map(|folder| folder.join(program))
+        .find(|path| path.exists());
+    path.unwrap_or_else(|| panic!("{program} is not built; run this through `make`"))
+}
 
 /// It is killed when this is dropped.
 pub struct Process {
@@ -19,16 +32,8 @@ pub struct Process {
 impl Process {
     /// Starts one of the workspace's programs.
     pub fn spawn(program: &str, flags: impl IntoIterator<Item = impl AsRef<OsStr>>) -> Self {
-        let own = std::env::current_exe().unwrap();
-        let path = own
-            .ancestors()
-            .skip(1)
-            .take(2)
-            .map(|folder| folder.join(program))
-            .find(|path| path.exists());
-        let path = path.unwrap_or_else(|| panic!("{program} is not built; run `make test`"));
         let log = NamedTempFile::new().unwrap();
-        let mut command = Command::new(path);
+        let mut command = Command::new(built(program));
         command
             .args(flags)
             .stdin(Stdio::null())
@@ -56,6 +61,22 @@ impl Process {
     /// What it has written to standard error.
     pub fn log(&self) -> String {
         std::fs::read_to_string(&self.log).unwrap()
+    }
+
+    /// The most memory that it has had resident. Only Linux tells.
+    pub fn peak_bytes(&self) -> u64 {
+        let status =
+            std::fs::read_to_string(format!("/proc/{}/status", self.child.id().unwrap())).unwrap();
+        let kibibytes =
+            status.split("VmHWM:").nth(1).and_then(|rest| rest.split_whitespace().next());
+        kibibytes.unwrap().parse::<u64>().unwrap() * 1_024
+    }
+
+    /// The address that it has said it listens on.
+    pub fn address(&self) -> String {
+        let log = self.log();
+        let rest = log.split("listening address=").nth(1).expect("it was given --listen");
+        rest.split_whitespace().next().unwrap().to_owned()
     }
 
     /// Whether it has ended.

@@ -11,10 +11,10 @@ use tokio::time::{Instant, sleep};
 use super::{Pattern, Relays, Tally};
 use crate::books::Books;
 use crate::feed::{Broker, Feed, order};
+use crate::fresh_name;
 use crate::outputs::Outputs;
 use crate::process::Process;
 use crate::servers::{AMQP, REDIS};
-use crate::{eventually, fresh_name};
 
 const LANES: usize = 500;
 /// Past the default lease and Kafka's default session.

@@ -78,7 +78,7 @@ async fn an_offset_reset_to_the_start_repeats_nothing() {
         rig.send(orders(0..500)).await;
         rig.start(rig.consumer(), succeed).finish(500).await;
         assert_eq!(rig.feed.backlog().await, 0);
-        rig.feed.rewind().await;
+        rig.feed.reset_to(0).await;
         assert_eq!(rig.start(rig.consumer(), succeed).finish(500).await.counts.duplicates, 500);
         rig.assert_each_once(500).await;
     })

@@ -1,17 +1,25 @@
 //! Everything that needs real servers. `make test` starts them.
 #![expect(clippy::unit_arg, reason = "`Ok(step())` keeps a one-step handler on one line")]
 
+mod command;
 mod conformance;
 mod cross_broker;
+mod dead_letters;
+mod doctor;
 mod guards;
 mod kafka;
 mod kafka_transactions;
+mod keys;
+mod monitoring;
 mod outbox;
 mod processes;
 mod producers;
+mod publish;
 mod rabbitmq;
 mod redis_kinds;
 mod redis_store;
 mod rig;
 mod rocketmq;
+mod security;
 mod sql;
+mod traces;

@@ -112,6 +112,8 @@ impl<DB: onceward_examples::books::Books> TransactionalHandler<Message<Order>, T
 pub(crate) struct Rig {
     pub(crate) feed: Feed,
     pub(crate) store: Store,
+    /// How the command names the store.
+    pub(crate) store_flag: String,
     pub(crate) tap: Tap,
     books: Option<Books>,
     leases: Arc<dyn DedupStore>,
@@ -126,10 +128,16 @@ pub(crate) async fn succeed(_: Call) -> Result<(), HandlerError> {
 impl Rig {
     pub(crate) async fn new(broker: Broker, store: Store, partitions: i32) -> Self {
         let books = store.books().await;
+        let mut store_flag = match &books {
+            Some(books) => format!("--database {}", books.url),
+            None => format!("--redis {}", servers::REDIS),
+        };
         let leases: Arc<dyn DedupStore> = match store {
             Store::Redis => Arc::new(RedisStore::new(servers::REDIS)),
             Store::SqlLeases => {
-                on_pool!(Books::on_postgres().await.pool, pool => Arc::new(SqlStore::new(pool)))
+                let Books { url, pool, .. } = Books::on_postgres().await;
+                store_flag = format!("--database {url}");
+                on_pool!(pool, pool => Arc::new(SqlStore::new(pool)))
             }
             _ => Arc::new(MemoryStore::new()),
         };
@@ -138,6 +146,7 @@ impl Rig {
         Self {
             feed,
             store,
+            store_flag,
             tap: Tap::new(history.clone()),
             books,
             leases,

@@ -176,6 +176,7 @@ async fn a_handler_that_blocks_past_its_lease_spends_its_attempts() {
         consumer.id(Id::json("/id")).leased(store, async |_: Message<Task>| {
             // The clock jumps with nothing else running, as it does over a blocking call.
             tokio::time::advance(11 * SECOND).await;
+            tokio::time::sleep(SECOND).await;
             Ok(())
         })
     });

@@ -2,9 +2,11 @@
 #![expect(clippy::unit_arg, reason = "`Ok(step())` keeps a one-step handler on one line")]
 
 mod bad_input;
+mod batches;
 mod conformance;
 mod crashes;
 mod flow;
+mod handle;
 mod outages;
 mod parking;
 mod simulation;

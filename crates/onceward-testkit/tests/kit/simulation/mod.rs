@@ -31,6 +31,7 @@ const CALM: Duration = Duration::from_mins(10);
 
 struct World {
     guarantee: Guarantee,
+    has_batch_handlers: bool,
     bug: Option<Bug>,
     history: History,
     broker: Broker,
@@ -168,6 +169,7 @@ fn simulate(seed: u64, bug: Option<Bug>) -> Result<History, String> {
             } else {
                 Guarantee::Transactional
             },
+            has_batch_handlers: one_in(3),
             bug,
             broker: Broker::new(PARTITIONS),
             store: MemoryStore::new(),

@@ -76,8 +76,25 @@ impl Process {
         match world.guarantee {
             Guarantee::Leased => {
                 let store = Buggy::new(world.bug, tap.on(world.store.clone()), world.store.clone());
-                consumer.leased(store, |message| process.charge(message))
+                if !world.has_batch_handlers {
+                    return consumer.leased(store, |message| process.charge(message));
+                }
+                consumer.leased(store, async move |batch: Vec<Message<Nature>>| {
+                    for message in batch {
+                        process.clone().charge(message).await?;
+                    }
+                    Ok(())
+                })
             }
+            Guarantee::Transactional if world.has_batch_handlers => consumer.transactional(
+                tap.on(world.database.clone()),
+                async move |batch: Vec<Message<Nature>>, tx: &mut Tx| {
+                    for message in batch {
+                        process.write(message, tx).await?;
+                    }
+                    Ok(())
+                },
+            ),
             Guarantee::Transactional => consumer.transactional(
                 tap.on(world.database.clone()),
                 async move |message: Message<Nature>, tx: &mut Tx| process.write(message, tx).await,

@@ -1,0 +1,86 @@
+//! Measures Onceward beside hand-written loops and a peer, and prints the table.
+
+mod backlog;
+mod by_hand;
+mod chart;
+mod costs;
+mod effects;
+mod empty;
+mod measure;
+mod orders;
+mod replays;
+
+use std::path::PathBuf;
+
+use clap::{Parser, ValueEnum};
+use onceward_integration::servers;
+
+use crate::measure::Bench;
+
+/// Runs the benchmark on the servers of `make services`
+#[derive(Parser)]
+struct Flags {
+    /// How often each side runs
+    #[arg(long, default_value_t = 5, value_parser = clap::value_parser!(u8).range(1..))]
+    runs: u8,
+    /// Run only these parts
+    #[arg(long, value_delimiter = ',')]
+    only: Vec<Part>,
+    /// Draw the order handler's rates into this file
+    #[arg(long, value_name = "SVG")]
+    chart: Option<PathBuf>,
+    #[command(subcommand)]
+    child: Option<by_hand::orders::Loop>,
+}
+
+#[derive(Clone, Copy, PartialEq, ValueEnum)]
+enum Part {
+    Orders,
+    SlowHandler,
+    TwoProcesses,
+    Redis,
+    Rabbitmq,
+    Memory,
+    Lanes,
+    Replays,
+    LargeInbox,
+    Latency,
+    Footprint,
+}
+
+#[tokio::main]
+async fn main() -> anyhow::Result<()> {
+    let Flags { runs, only, chart, child } = Flags::parse();
+    if let Some(child) = child {
+        return child.run().await;
+    }
+    let _servers = servers::exclusive().await;
+    let bench = &Bench::start(runs.into());
+    for part in Part::value_variants().iter().filter(|part| only.is_empty() || only.contains(part))
+    {
+        match part {
+            Part::Orders => {
+                let rates = orders::beside_all(bench).await;
+                chart.iter().try_for_each(|file| chart::draw(file, &rates))?;
+            }
+            Part::SlowHandler => orders::with_a_slow_handler(bench).await,
+            Part::TwoProcesses => orders::in_two_processes(bench).await,
+            Part::Redis => empty::kafka_and_redis(bench).await,
+            Part::Rabbitmq => empty::rabbitmq_and_redis(bench).await,
+            Part::Memory => empty::kafka_and_memory(bench).await,
+            Part::Lanes => {
+                empty::sleeping_in_lanes(bench).await;
+                orders::waiting_in_lanes(bench).await;
+            }
+            Part::Replays => replays::on_each_store(bench).await,
+            Part::LargeInbox => orders::on_a_large_inbox(bench).await,
+            Part::Latency => costs::latency(bench).await,
+            Part::Footprint => {
+                costs::peak_memory(bench).await;
+                costs::redis_memory(bench).await;
+            }
+        }
+    }
+    bench.finish();
+    Ok(())
+}

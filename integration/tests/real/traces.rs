@@ -1,0 +1,103 @@
+//! Trace context on its way from a broker, through the handler, to the outbox and the dead letters.
+
+use onceward::{Envelope, HandlerError, Inbox, KafkaPublisher, Message, Outbox, Outgoing, Tx};
+use onceward_integration::books::{AnyPool, Books};
+use onceward_integration::feed::{Broker, Feed, orders};
+use onceward_integration::fresh_name;
+use onceward_integration::servers::KAFKA;
+use onceward_testkit::conformance::SourceFixture;
+use opentelemetry::trace::{SpanKind, Status, TracerProvider};
+use opentelemetry_sdk::trace::{InMemorySpanExporter, SdkTracerProvider};
+use serde_json::Value;
+use tracing_subscriber::filter::{LevelFilter, Targets};
+use tracing_subscriber::prelude::*;
+
+use crate::rig::*;
+
+const TRACE: &str = "0af7651916cd43dd8448eb211c80319c";
+const SENDER: &str = "b7ad6b7169203331";
+
+/// Applies m-0, which ships, and parks m-1. Returns the shipment and the dead letter.
+async fn ship_and_park(rig: &Rig) -> (Envelope, Envelope) {
+    let AnyPool::Postgres(pool) = Books::on_postgres().await.pool else { unreachable!() };
+    let shipments = Feed::create(Broker::Kafka, &fresh_name(), 1).await;
+    let outbox = Outbox::open(pool.clone(), "shipments").await.unwrap();
+    let (own, topic) = (outbox.clone(), shipments.name.clone());
+    let ship = async move |order: Message<Value>, tx: &mut Tx<sqlx::Postgres>| {
+        if order.id() == b"m-1" {
+            return Err(HandlerError::permanent("no"));
+        }
+        own.enqueue(tx.conn(), Outgoing::new(topic, Envelope::new("{}"))).await?;
+        Ok(())
+    };
+    let traced = |order: Envelope| {
+        order
+            .with_header("traceparent", format!("00-{TRACE}-{SENDER}-01"))
+            .with_header("tracestate", "shop=1")
+    };
+    rig.feed.send(orders(0..2).into_iter().map(traced).collect()).await;
+    Running::start(
+        rig.consumer().largest_group(1).transactional(Inbox::new(pool), ship),
+        String::new(),
+    )
+    .finish(2)
+    .await;
+    tokio::select! {
+        () = outbox.relay(KafkaPublisher::builder(KAFKA).build().unwrap(), std::future::pending()) => unreachable!(),
+        mut shipped = shipments.peek(&shipments.name, 1) => (shipped.remove(0), rig.feed.dead_letters(1).await.remove(0)),
+    }
+}
+
+#[tokio::test]
+async fn each_message_has_a_span_under_its_sender_and_what_it_sends_stands_under_that() {
+    let exporter = InMemorySpanExporter::default();
+    let provider = SdkTracerProvider::builder().with_simple_exporter(exporter.clone()).build();
+    let layer = tracing_opentelemetry::layer().with_tracer(provider.tracer("test"));
+    let _subscriber = tracing_subscriber::registry()
+        .with(layer)
+        .with(Targets::new().with_target("onceward", LevelFilter::INFO))
+        .set_default();
+    on_each(&[Broker::Kafka, Broker::Classic, Broker::RocketMq], &[Store::Memory], async |rig| {
+        let (shipment, letter) = ship_and_park(&rig).await;
+        let spans = exporter.get_finished_spans().unwrap();
+        let span_of = |id: &str| {
+            let wanted = [
+                ("messaging.message.id", id),
+                ("messaging.destination.name", &rig.feed.name),
+                ("messaging.operation.type", "process"),
+            ];
+            let has = |span: &opentelemetry_sdk::trace::SpanData, (key, value): (&str, &str)| {
+                span.attributes
+                    .iter()
+                    .any(|pair| pair.key.as_str() == key && pair.value.as_str() == value)
+            };
+            spans
+                .iter()
+                .find(|span| wanted.iter().all(|pair| has(span, *pair)))
+                .expect("it has a span")
+        };
+        let (applied, parked) = (span_of("m-0"), span_of("m-1"));
+        assert_eq!(
+            (applied.parent_span_id.to_string(), &applied.span_kind),
+            (SENDER.to_owned(), &SpanKind::Consumer)
+        );
+        assert_eq!(applied.name, format!("process {}", rig.feed.name));
+        assert!(matches!(parked.status, Status::Error { .. }));
+        assert_eq!(
+            shipment.header_text("traceparent").unwrap(),
+            format!("00-{TRACE}-{}-01", applied.span_context.span_id())
+        );
+        assert_eq!(shipment.header_text("tracestate"), Some("shop=1"));
+        assert_eq!(letter.header_text("traceparent").unwrap(), format!("00-{TRACE}-{SENDER}-01"));
+    })
+    .await;
+}
+
+#[tokio::test]
+async fn without_a_tracer_the_senders_context_is_passed_on() {
+    on_each(&[Broker::Classic], &[Store::Memory], async |rig| {
+        let (shipment, _) = ship_and_park(&rig).await;
+        assert_eq!(shipment.header_text("traceparent").unwrap(), format!("00-{TRACE}-{SENDER}-01"));
+    })
+    .await;
+}

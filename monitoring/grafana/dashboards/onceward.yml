@@ -1,0 +1,3 @@
+apiVersion: 1
+providers:
+  - { name: Onceward, type: file, options: { path: /monitoring/grafana } }
