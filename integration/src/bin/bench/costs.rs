@@ -19,7 +19,7 @@ use crate::orders::{Side, discard, new_books};
 pub(crate) async fn latency(bench: &Bench) {
     let [ours, serial] = bench.interleave([Side::Onceward, Side::Serial], p99_millis).await;
     let work = "p99 in ms from publish to commit, at 100 a second";
-    bench.row(work, &ours, (Side::Serial.name(), &serial), Goal::AtMostMore(2.0));
+    bench.row(work, &ours, (Side::Serial.name(), &serial), Goal::MoreAtMost(2.0));
 }
 
 async fn p99_millis(side: Side) -> f64 {
@@ -83,8 +83,8 @@ pub(crate) async fn peak_memory(bench: &Bench) {
     };
     let [large, small] = bench.interleave([&million, &tenth], run).await;
     let work = "Peak MB behind a slow handler, 1 million 1 KB messages waiting";
-    bench.row(work, &large, ("100,000 waiting", &small), Goal::AtMostTimes(1.25));
-    bench.row(work, &large, ("The limit", &Series::constant(100.0)), Goal::AtMostTimes(1.0));
+    bench.row(work, &large, ("100,000 waiting", &small), Goal::TimesAtMost(1.25));
+    bench.row(work, &large, ("The limit", &Series::constant(100.0)), Goal::TimesAtMost(1.0));
 }
 
 pub(crate) async fn redis_memory(bench: &Bench) {
@@ -105,6 +105,6 @@ pub(crate) async fn redis_memory(bench: &Bench) {
         "Redis bytes for a finished UUID",
         &bytes,
         ("The limit", &Series::constant(130.0)),
-        Goal::AtMostTimes(1.0),
+        Goal::TimesAtMost(1.0),
     );
 }

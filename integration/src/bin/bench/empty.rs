@@ -89,12 +89,12 @@ pub(crate) async fn kafka_and_redis(bench: &Bench) {
     let [ours, setnx, batched] =
         bench.interleave([Side::Onceward, Side::Setnx, Side::Batched], run).await;
     let work = "Empty handler, Kafka, Redis";
-    bench.row(work, &ours, ("Serial SETNX", &setnx), Goal::AtLeastTimes(15.0));
+    bench.row(work, &ours, ("Serial SETNX", &setnx), Goal::TimesAtLeast(15.0));
     bench.row(
         work,
         &ours,
         ("Claim and complete, batched by hand", &batched),
-        Goal::AtLeastTimes(0.7),
+        Goal::TimesAtLeast(0.7),
     );
 }
 
@@ -117,7 +117,7 @@ pub(crate) async fn rabbitmq_and_redis(bench: &Bench) {
             &format!("Empty handler, RabbitMQ {kind}, Redis"),
             &ours,
             ("Serial SETNX", &setnx),
-            Goal::AtLeastTimes(5.0),
+            Goal::TimesAtLeast(5.0),
         );
     }
 }
@@ -138,7 +138,7 @@ pub(crate) async fn kafka_and_memory(bench: &Bench) {
         "Empty handler, Kafka, memory",
         &ours,
         ("The raw client", &raw),
-        Goal::AtLeastTimes(0.3),
+        Goal::TimesAtLeast(0.3),
     );
 }
 
@@ -156,5 +156,5 @@ pub(crate) async fn sleeping_in_lanes(bench: &Bench) {
     };
     let [sleeping, empty] = bench.interleave([true, false], run).await;
     let work = "One partition, 1,000 keys, 0 to 5 ms, 1,000 at once, Redis";
-    bench.row(work, &sleeping, ("Onceward's empty handler", &empty), Goal::AtLeastTimes(0.5));
+    bench.row(work, &sleeping, ("Onceward's empty handler", &empty), Goal::TimesAtLeast(0.5));
 }

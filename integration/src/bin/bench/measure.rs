@@ -46,9 +46,9 @@ impl fmt::Display for Series {
 
 #[derive(Clone, Copy)]
 pub(crate) enum Goal {
-    AtLeastTimes(f64),
-    AtMostTimes(f64),
-    AtMostMore(f64),
+    TimesAtLeast(f64),
+    TimesAtMost(f64),
+    MoreAtMost(f64),
 }
 
 pub(crate) struct Bench {
@@ -87,9 +87,9 @@ impl Bench {
     ) {
         let ratio = ours.combine(theirs, |ours, theirs| ours / theirs);
         let (is_met, result, goal) = match goal {
-            Goal::AtLeastTimes(times) => (ratio.median() >= times, ratio, format!("≥ {times}×")),
-            Goal::AtMostTimes(times) => (ratio.median() <= times, ratio, format!("≤ {times}×")),
-            Goal::AtMostMore(more) => {
+            Goal::TimesAtLeast(times) => (ratio.median() >= times, ratio, format!("≥ {times}×")),
+            Goal::TimesAtMost(times) => (ratio.median() <= times, ratio, format!("≤ {times}×")),
+            Goal::MoreAtMost(more) => {
                 let difference = ours.combine(theirs, |ours, theirs| ours - theirs);
                 (difference.median() <= more, difference, format!("≤ +{more}"))
             }

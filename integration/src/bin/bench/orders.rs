@@ -142,7 +142,7 @@ pub(crate) async fn beside_all(bench: &Bench) -> Rates {
                 &format!("{work}, {workload}"),
                 ours,
                 (side.name(), theirs),
-                Goal::AtLeastTimes(times),
+                Goal::TimesAtLeast(times),
             );
         };
         row(
@@ -164,7 +164,7 @@ async fn never_slower(bench: &Bench, work: &str, backlogs: &[&Backlog], flags: &
             rate(side, backlogs, flags).await
         })
         .await;
-    bench.row(work, &ours, (Side::EachAlone.name(), &theirs), Goal::AtLeastTimes(1.0));
+    bench.row(work, &ours, (Side::EachAlone.name(), &theirs), Goal::TimesAtLeast(1.0));
 }
 
 pub(crate) async fn with_a_slow_handler(bench: &Bench) {
@@ -201,7 +201,7 @@ pub(crate) async fn waiting_in_lanes(bench: &Bench) {
     };
     let [ours] = bench.interleave([Side::Onceward], run).await;
     let work = "Orders, one partition, 1,000 keys, 50 ms, 100 at once, Redis";
-    bench.row(work, &ours, ("The ideal", &Series::constant(2_000.0)), Goal::AtLeastTimes(0.85));
+    bench.row(work, &ours, ("The ideal", &Series::constant(2_000.0)), Goal::TimesAtLeast(0.85));
 }
 
 pub(crate) async fn on_a_large_inbox(bench: &Bench) {
@@ -248,7 +248,7 @@ pub(crate) async fn on_a_large_inbox(bench: &Bench) {
         "Orders, 5 million inbox rows, expiry running",
         &with_rows,
         ("An empty inbox", &empty),
-        Goal::AtLeastTimes(0.7),
+        Goal::TimesAtLeast(0.7),
     );
     discard(large).await;
 }

@@ -48,7 +48,7 @@ pub(crate) async fn on_each_store(bench: &Bench) {
             &format!("Replay, {name}"),
             &replayed,
             ("The same when new", &new),
-            Goal::AtLeastTimes(1.0),
+            Goal::TimesAtLeast(1.0),
         );
     }
 }
