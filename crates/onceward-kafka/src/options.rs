@@ -120,6 +120,8 @@ impl Options {
         let timeouts = [("transaction.timeout.ms", "10000"), ("message.timeout.ms", "10000")];
         let mut config = self.over(PRODUCER.into_iter().chain(timeouts));
         config.set("transactional.id", transactional_id);
+        // With no connection open, sending a transaction's offsets waits for ever and opens none.
+        config.set("enable.sparse.connections", "false");
         config
     }
 

@@ -244,7 +244,9 @@ async fn a_thousand_failing_messages_on_two_instances_with_a_restart_each_get_at
         .await;
         tokio::join!(second.stop(), third.stop());
         rig.calls().into_iter().for_each(|call| *calls.entry(call.id).or_default() += 1);
-        assert!(calls.len() == 1_000 && calls.values().all(|count| *count == 3));
+        assert_eq!(calls.len(), 1_000);
+        calls.retain(|_, count| *count != 3);
+        assert!(calls.is_empty(), "{:?} with {:?}: {calls:?}", rig.feed.broker, rig.store);
         rig.assert_each_once(0).await;
     })
     .await;

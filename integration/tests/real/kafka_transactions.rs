@@ -13,6 +13,7 @@ use onceward::{
 use onceward_integration::feed::{Broker, Feed, orders};
 use onceward_integration::outputs::Outputs;
 use onceward_integration::process::Process;
+use onceward_integration::relay::Relay;
 use onceward_integration::servers::{self, KAFKA};
 use onceward_integration::{eventually, fresh_name};
 use onceward_testkit::History;
@@ -90,6 +91,23 @@ async fn an_instance_that_stalls_past_its_session_is_fenced_and_then_works_again
     successor.terminate().await;
     line.input.send(orders(3_000..3_100)).await;
     line.assert_each_once(3_100).await;
+}
+
+#[tokio::test]
+async fn a_transaction_without_outputs_commits_after_its_connections_were_cut() {
+    let _servers = servers::exclusive().await;
+    let (relay, input) =
+        (Relay::to_kafka().await, Feed::create(Broker::Kafka, &fresh_name(), 1).await);
+    let source = KafkaSource::new(&relay.address).topic(&input.name);
+    let filter = Consumer::builder(&input.name)
+        .kafka_transaction(source, async |_: Message<Value>| Ok(Vec::new()));
+    let running = Running::start(filter, "filter".to_owned());
+    for number in 0..4 {
+        input.send(orders([number])).await;
+        eventually("the input is committed", async || input.backlog().await == 0).await;
+        relay.cut();
+    }
+    running.stop().await;
 }
 
 #[tokio::test]

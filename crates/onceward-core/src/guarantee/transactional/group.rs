@@ -1,6 +1,7 @@
 //! The messages of one transaction, and what has been decided for each.
 
 use std::collections::HashSet;
+use std::num::NonZeroUsize;
 
 use crate::Key;
 use crate::guarantee::attempt::Decoded;
@@ -65,12 +66,14 @@ impl<T> Group<T> {
         (0..self.members.len()).filter(|&place| self.members[place].outcome.is_none()).collect()
     }
 
-    /// How many members were not sent back unrun.
-    pub(super) fn taken_on(&self) -> usize {
-        self.members
-            .iter()
-            .filter(|member| !matches!(member.outcome, Some(Outcome::Returned)))
-            .count()
+    /// How many members have their effect, if any has.
+    pub(super) fn finished(&self) -> Option<NonZeroUsize> {
+        let outcomes = self.members.iter().filter_map(|member| member.outcome.as_ref());
+        NonZeroUsize::new(
+            outcomes
+                .filter(|outcome| matches!(outcome, Outcome::Applied | Outcome::Duplicate))
+                .count(),
+        )
     }
 
     pub(super) fn conclude_pending(&mut self, outcome: &Outcome) {

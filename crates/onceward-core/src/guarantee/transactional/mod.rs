@@ -57,7 +57,9 @@ where
         let mut group = Group { members: jobs.into_iter().map(|job| self.member(job)).collect() };
         let mut last_call = Vec::new();
         let time_each = match self.transact(&mut group, &mut last_call, &shift.cancel).await {
-            Ok(handler_time) => Some(handler_time.div_f64(group.taken_on().max(1) as f64)),
+            Ok(handler_time) => {
+                group.finished().map(|count| handler_time.div_f64(count.get() as f64))
+            }
             Err(setback) => {
                 self.recover(&mut group, &last_call, setback).await;
                 None
