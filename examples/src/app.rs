@@ -1,6 +1,7 @@
 //! The flags that every server app takes, and the guarantee that they choose.
 
 use std::path::PathBuf;
+use std::pin::Pin;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -156,13 +157,20 @@ impl App {
     }
 
     /// Handles orders until SIGTERM or Ctrl-C.
-    pub async fn run(&self, consumer: ConsumerBuilder) -> anyhow::Result<()> {
+    // Boxed, so that it is compiled once here and not again in each app.
+    #[inline(never)]
+    pub fn run(
+        &self,
+        consumer: ConsumerBuilder,
+    ) -> Pin<Box<dyn Future<Output = anyhow::Result<()>> + '_>> {
         log_to_stderr();
-        match self.engine()? {
-            Engine::Postgres => self.run_on::<Postgres>(consumer).await,
-            Engine::MySql => self.run_on::<MySql>(consumer).await,
-            Engine::Sqlite => self.run_on::<Sqlite>(consumer).await,
-        }
+        Box::pin(async move {
+            match self.engine()? {
+                Engine::Postgres => self.run_on::<Postgres>(consumer).await,
+                Engine::MySql => self.run_on::<MySql>(consumer).await,
+                Engine::Sqlite => self.run_on::<Sqlite>(consumer).await,
+            }
+        })
     }
 
     async fn run_on<DB: Books>(&self, consumer: ConsumerBuilder) -> anyhow::Result<()> {

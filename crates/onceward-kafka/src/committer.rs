@@ -1,6 +1,6 @@
 //! Tells Kafka how far each partition is finished.
 
-use std::sync::{Mutex, PoisonError};
+use std::sync::{Arc, Mutex, PoisonError};
 
 use onceward_core::Outgoing;
 use rdkafka::consumer::{BaseConsumer, Consumer, ConsumerContext};
@@ -8,7 +8,7 @@ use rdkafka::{Offset, TopicPartitionList};
 
 use crate::assignment::Shared;
 use crate::poller::warn_if_failed;
-use crate::producer::{Failure, Transactor};
+use crate::producer::{Failure, Progress, Transactor};
 
 pub(crate) enum Committer {
     /// librdkafka commits what is stored: on a timer, and before it gives a partition up.
@@ -51,10 +51,11 @@ impl Committer {
             Self::Stored => warn_if_failed("store offsets", consumer.store_offsets(&offsets)),
             Self::Transactional(transactor) => {
                 let group = group.expect("a consumer with a group id has group metadata");
+                let progress = Arc::new(Progress { offsets, group });
                 transactor
                     .lock()
                     .unwrap_or_else(PoisonError::into_inner)
-                    .commit(&outputs, Some((&offsets, &group)))?;
+                    .commit(&outputs, Some(&progress))?;
             }
         }
         let mut assignment = shared.lock();

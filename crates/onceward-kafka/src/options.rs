@@ -120,8 +120,9 @@ impl Options {
         let timeouts = [("transaction.timeout.ms", "10000"), ("message.timeout.ms", "10000")];
         let mut config = self.over(PRODUCER.into_iter().chain(timeouts));
         config.set("transactional.id", transactional_id);
-        // With no connection open, sending a transaction's offsets waits for ever and opens none.
-        config.set("enable.sparse.connections", "false");
+        // Sending offsets never returns if no connection is open, or if a new bootstrap has discarded the
+        // group's coordinator. A producer that cannot reach its brokers is replaced anyway.
+        config.set("enable.sparse.connections", "false").set("metadata.recovery.strategy", "none");
         config
     }
 

@@ -1,6 +1,6 @@
 //! librdkafka's producer, plain and in transactions.
 
-use std::sync::Arc;
+use std::sync::{Arc, mpsc};
 use std::time::{Duration, Instant};
 
 use futures_util::future::join_all;
@@ -66,6 +66,21 @@ impl Producer {
         }
     }
 
+    /// The client can ignore this call's time-out, so it runs on a thread that can be left behind.
+    fn send_offsets(&self, progress: Arc<Progress>) -> KafkaResult<()> {
+        let (client, (reply, result)) = (self.client.clone(), mpsc::channel());
+        let send = move || {
+            let Progress { offsets, group } = &*progress;
+            reply.send(patiently(|| {
+                client.send_offsets_to_transaction(offsets, group, CALL_TIMEOUT)
+            }))
+        };
+        std::thread::Builder::new().spawn(send).map_err(|_| KafkaError::Canceled)?;
+        result
+            .recv_timeout(CALL_TIMEOUT)
+            .unwrap_or(Err(KafkaError::Global(RDKafkaErrorCode::OperationTimedOut)))
+    }
+
     fn error(&self, message: &Outgoing, cause: KafkaError) -> Error {
         self.options
             .error(&format!("did not confirm a message for {:?}", message.destination), cause)
@@ -85,6 +100,12 @@ enum State {
     Ready,
     /// The last transaction was neither committed nor aborted for certain.
     InDoubt,
+}
+
+/// How far a member of a group has come.
+pub(crate) struct Progress {
+    pub(crate) offsets: TopicPartitionList,
+    pub(crate) group: ConsumerGroupMetadata,
 }
 
 pub(crate) struct Failure {
@@ -124,7 +145,7 @@ impl Transactor {
     pub(crate) fn commit(
         &mut self,
         messages: &[Outgoing],
-        offsets: Option<(&TopicPartitionList, &ConsumerGroupMetadata)>,
+        offsets: Option<&Arc<Progress>>,
     ) -> Result<(), Failure> {
         match self.commit_once(messages, offsets) {
             // A refused record leaves a gap in its partition's sequence. The next transaction finds it, is
@@ -139,7 +160,7 @@ impl Transactor {
     fn commit_once(
         &mut self,
         messages: &[Outgoing],
-        offsets: Option<(&TopicPartitionList, &ConsumerGroupMetadata)>,
+        offsets: Option<&Arc<Progress>>,
     ) -> Result<(), Failure> {
         self.init().map_err(|error| Failure { error, is_aborted: false })?;
         let Producer { client, options } = &self.producer;
@@ -152,9 +173,8 @@ impl Transactor {
             if let Some(error) = results.into_iter().filter_map(Result::err).min_by_key(is_purge) {
                 return Err(error);
             }
-            if let Some((offsets, group)) = offsets {
-                patiently(|| client.send_offsets_to_transaction(offsets, group, CALL_TIMEOUT))
-                    .map_err(failed)?;
+            if let Some(progress) = offsets {
+                self.producer.send_offsets(progress.clone()).map_err(failed)?;
             }
             patiently(|| client.commit_transaction(CALL_TIMEOUT)).map_err(failed)
         };

@@ -1,16 +1,18 @@
 //! Reads dead letters back and replays them. `<consumer>.replayed` records which were sent.
 //!
-//! Nothing is acked or nacked: closing the channel puts all back in its place, which a nack would not.
+//! Nothing is acked. A quorum queue keeps the order only if one consumer takes all and its channel is
+//! closed: what `basic.get` took comes back shuffled, and a part comes back behind the rest.
 
 use std::collections::{HashMap, HashSet};
 use std::time::Duration;
 
 use async_trait::async_trait;
+use futures_util::TryStreamExt;
 use lapin::message::Delivery;
-use lapin::options::{BasicGetOptions, QueueDeclareOptions};
+use lapin::options::{BasicConsumeOptions, BasicQosOptions, QueueDeclareOptions};
 use lapin::protocol::AMQPSoftError;
 use lapin::types::{FieldTable, ShortString};
-use lapin::{BasicProperties, Channel, Connection};
+use lapin::{BasicProperties, Channel, Connection, Consumer};
 use onceward_core::admin::{self, DeadLetters, Letter};
 use onceward_core::{Error, Outgoing, Publisher};
 use tokio::time::sleep;
@@ -32,7 +34,7 @@ impl RabbitSource {
     ) -> Result<Box<dyn DeadLetters>, Error> {
         let (broker, name) = (self.broker.clone(), self.dead_letter_queue_of(consumer));
         let connection = broker.connect("onceward dead letters").await?;
-        let channel = lock(&broker, &connection, consumer).await?;
+        lock(&broker, &connection, consumer).await?;
         let letters = Scan::start(&broker, &connection, &name).await?.ok_or_else(|| {
             broker.error(&format!("has no queue {name:?}"), "check the consumer's name")
         })?;
@@ -50,14 +52,13 @@ impl RabbitSource {
             page: HashMap::new(),
             broker,
             connection,
-            channel,
             letters,
         }))
     }
 }
 
 /// A second reader would miss what the first is holding, so each keeps an exclusive queue as a lock.
-async fn lock(broker: &Broker, connection: &Connection, consumer: &str) -> Result<Channel, Error> {
+async fn lock(broker: &Broker, connection: &Connection, consumer: &str) -> Result<(), Error> {
     let name = short("a queue's name", format!("{consumer}.dlq.reader"))?;
     let exclusive = QueueDeclareOptions { exclusive: true, ..QueueDeclareOptions::default() };
     let wait_for_turn = async {
@@ -67,7 +68,7 @@ async fn lock(broker: &Broker, connection: &Connection, consumer: &str) -> Resul
                 Err(error) if queues::is_refusal(&error, AMQPSoftError::RESOURCELOCKED) => {
                     sleep(Duration::from_millis(500)).await;
                 }
-                declared => return declared.map(|_| channel),
+                declared => return declared.map(drop),
             }
         }
     };
@@ -78,7 +79,6 @@ async fn lock(broker: &Broker, connection: &Connection, consumer: &str) -> Resul
 struct Pass {
     broker: Broker,
     connection: Connection,
-    channel: Channel,
     publisher: RabbitPublisher,
     letters: Scan,
     notes: Option<Scan>,
@@ -93,7 +93,7 @@ impl DeadLetters for Pass {
         self.notes = Scan::start(&self.broker, &self.connection, self.notes_queue.as_str()).await?;
         let mut ids = HashSet::new();
         while let Some(notes) = &mut self.notes
-            && let Some(note) = notes.next(&self.broker, &self.channel).await?
+            && let Some(note) = notes.next(&self.broker, &self.connection).await?
         {
             ids.extend(admin::ids_in(&note.data));
         }
@@ -104,10 +104,10 @@ impl DeadLetters for Pass {
         self.page.clear();
         let mut letters = Vec::new();
         while letters.len() < PAGE_LETTERS
-            && let Some(delivery) = self.letters.next(&self.broker, &self.channel).await?
+            && let Some(delivery) = self.letters.next(&self.broker, &self.connection).await?
         {
             let (position, properties) =
-                (delivery.delivery_tag, properties::of_replay(&delivery.properties));
+                (letters.len() as u64, properties::of_replay(&delivery.properties));
             letters.push(Letter {
                 envelope: properties::to_envelope(delivery.data, &properties),
                 position,
@@ -146,12 +146,8 @@ impl DeadLetters for Pass {
     /// Keeps the lock until all is back, so that the next reader sees it.
     async fn close(&mut self) {
         let put_back = async {
-            self.channel.close(NORMAL_CLOSE, "".into()).await?;
-            let channel = self.connection.create_channel().await?;
-            for scan in self.notes.iter().chain([&self.letters]) {
-                while queues::look_up(&channel, &scan.queue).await? < scan.taken + scan.left {
-                    sleep(Duration::from_millis(20)).await;
-                }
+            for scan in self.notes.iter_mut().chain([&mut self.letters]) {
+                scan.put_back(&self.connection).await?;
             }
             self.connection.close(NORMAL_CLOSE, "".into()).await
         };
@@ -163,8 +159,17 @@ impl DeadLetters for Pass {
 /// Takes the messages that a queue had at first.
 struct Scan {
     queue: ShortString,
-    taken: u32,
+    /// How many no consumer has asked for yet.
     left: u32,
+    /// Each has at most the largest prefetch there is.
+    shares: Vec<Share>,
+}
+
+struct Share {
+    channel: Channel,
+    deliveries: Consumer,
+    size: u16,
+    read: u16,
 }
 
 impl Scan {
@@ -177,21 +182,62 @@ impl Scan {
         let ready = broker
             .within(SETUP_TIMEOUT, "cannot find a queue", queues::find(connection, &queue))
             .await?;
-        Ok(ready.map(|left| Self { queue, taken: 0, left }))
+        Ok(ready.map(|left| Self { queue, left, shares: Vec::new() }))
     }
 
     async fn next(
         &mut self,
         broker: &Broker,
-        channel: &Channel,
+        connection: &Connection,
     ) -> Result<Option<Delivery>, Error> {
-        if self.left == 0 {
-            return Ok(None);
+        let next = async {
+            if self.left > 0 && self.shares.last().is_none_or(|share| share.read == share.size) {
+                self.take_share(connection).await?;
+            }
+            let Some(share) = self.shares.last_mut().filter(|share| share.read < share.size) else {
+                return Ok(None);
+            };
+            share.read += 1;
+            share.deliveries.try_next().await
+        };
+        broker
+            .within(
+                SETUP_TIMEOUT,
+                "stopped delivering; another reader may have taken some letters",
+                next,
+            )
+            .await
+    }
+
+    async fn take_share(&mut self, connection: &Connection) -> lapin::Result<()> {
+        let (channel, size) =
+            (connection.create_channel().await?, self.left.try_into().unwrap_or(u16::MAX));
+        channel.basic_qos(size, BasicQosOptions::default()).await?;
+        let deliveries = channel
+            .basic_consume(
+                self.queue.clone(),
+                "".into(),
+                BasicConsumeOptions::default(),
+                FieldTable::default(),
+            )
+            .await?;
+        self.shares.push(Share { channel, deliveries, size, read: 0 });
+        self.left -= u32::from(size);
+        Ok(())
+    }
+
+    async fn put_back(&mut self, connection: &Connection) -> lapin::Result<()> {
+        while self.left > 0 && !self.shares.is_empty() {
+            self.take_share(connection).await?;
         }
-        let get = channel.basic_get(self.queue.clone(), BasicGetOptions { no_ack: false });
-        let got = broker.within(SETUP_TIMEOUT, "stopped delivering", get).await?;
-        (self.taken, self.left) =
-            if got.is_some() { (self.taken + 1, self.left - 1) } else { (self.taken, 0) };
-        Ok(got.map(|got| got.delivery))
+        let (counter, mut returned) = (connection.create_channel().await?, 0);
+        for Share { channel, size, .. } in &self.shares {
+            channel.close(NORMAL_CLOSE, "".into()).await?;
+            returned += u32::from(*size);
+            while queues::look_up(&counter, &self.queue).await? < returned {
+                sleep(Duration::from_millis(20)).await;
+            }
+        }
+        Ok(())
     }
 }

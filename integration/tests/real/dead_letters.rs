@@ -80,15 +80,15 @@ async fn an_incident_from_the_rising_metric_to_exactly_one_effect_each() {
 #[tokio::test]
 async fn listing_loses_reorders_and_wears_out_nothing() {
     on_each(&BROWSABLE, &[Store::Memory], async |rig| {
-        park(&rig, orders(0..30)).await;
-        let show = format!("dlq show --limit 30 {}", aimed_at(&rig.feed));
+        park(&rig, orders(0..150)).await;
+        let show = format!("dlq show --limit 150 {}", aimed_at(&rig.feed));
         let first = json(&show, 0).await;
-        assert_eq!(first["letters"].as_array().unwrap().len(), 30);
+        assert_eq!(first["letters"].as_array().unwrap().len(), 150);
         // More often than a quorum queue's default limit, and some only in part.
         for limit in 0..22 {
-            json(&show.replace("--limit 30", &format!("--limit {limit}")), 0).await;
+            json(&show.replace("--limit 150", &format!("--limit {limit}")), 0).await;
         }
-        assert_eq!(json(&show, 0).await, first);
+        assert!(json(&show, 0).await == first, "{:?} changed its letters", rig.feed.broker);
     })
     .await;
 }

@@ -50,6 +50,8 @@ async fn ship_and_park(rig: &Rig) -> (Envelope, Envelope) {
 
 #[tokio::test]
 async fn each_message_has_a_span_under_its_sender_and_what_it_sends_stands_under_that() {
+    // While there is only one, a span that another test reaches first is turned off for every thread.
+    let _second = tracing::Dispatch::new(tracing_subscriber::registry());
     let exporter = InMemorySpanExporter::default();
     let provider = SdkTracerProvider::builder().with_simple_exporter(exporter.clone()).build();
     let layer = tracing_opentelemetry::layer().with_tracer(provider.tracer("test"));
@@ -74,7 +76,7 @@ async fn each_message_has_a_span_under_its_sender_and_what_it_sends_stands_under
             spans
                 .iter()
                 .find(|span| wanted.iter().all(|pair| has(span, *pair)))
-                .expect("it has a span")
+                .unwrap_or_else(|| panic!("{id} has no span among {spans:?}"))
         };
         let (applied, parked) = (span_of("m-0"), span_of("m-1"));
         assert_eq!(
