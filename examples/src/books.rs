@@ -50,7 +50,17 @@ pub async fn open<DB: Books>(url: &str, connections: u32) -> anyhow::Result<Pool
         let mut conn = tokio::time::timeout(Duration::from_secs(10), options.connect()).await??;
         DB::create_tables(&mut conn).await?;
         conn.close().await?;
-        anyhow::Ok(PoolOptions::new().max_connections(connections).connect_lazy_with(options))
+        // A connection that has just worked needs no round trip to test it.
+        let pool =
+            PoolOptions::<DB>::new().test_before_acquire(false).before_acquire(|conn, used| {
+                Box::pin(async move {
+                    if used.idle_for > Duration::from_millis(500) {
+                        conn.ping().await?;
+                    }
+                    Ok(true)
+                })
+            });
+        anyhow::Ok(pool.max_connections(connections).connect_lazy_with(options))
     };
     open.await.with_context(|| format!("cannot open the database at {}", redact_url(url)))
 }

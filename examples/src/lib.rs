@@ -10,3 +10,8 @@ pub mod local;
 #[cfg(feature = "servers")]
 pub mod monitor;
 pub mod orders;
+
+/// Messages are allocated on one thread and freed on another, which the system's allocator is slow at.
+#[cfg(feature = "servers")]
+#[global_allocator]
+static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;

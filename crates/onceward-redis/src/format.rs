@@ -3,7 +3,7 @@
 use std::fmt;
 
 use onceward_core::Key;
-use onceward_core::store::{Change, Claim, Claimed, Record, State, Tally, Update};
+use onceward_core::store::{Change, Claim, Claimed, Owner, Record, State, Tally, Update};
 use redis::{ScriptInvocation, Value};
 
 /// The 1 is the version of the stored format.
@@ -57,7 +57,7 @@ impl fmt::Display for Request<'_> {
         write!(
             f,
             "{verb} {} {} {} {} {} {} {}",
-            claim.owner,
+            narrowed(claim.owner),
             claim.fingerprint.as_deref().unwrap_or("-"),
             claim.lease.as_millis(),
             claim.retention.as_millis(),
@@ -78,6 +78,11 @@ pub(crate) fn add_requests(call: &mut ScriptInvocation<'_>, requests: &[Request<
             call.arg(request.to_string());
         }
     }
+}
+
+/// Lua's numbers hold no more.
+fn narrowed(owner: Owner) -> Owner {
+    Owner(owner.0 & ((1 << 52) - 1))
 }
 
 fn marked(error: Option<&str>) -> String {
@@ -110,6 +115,10 @@ pub(crate) fn claimed(answer: &Value) -> Option<Claimed> {
 /// All but the expiry, which is the key's own.
 pub(crate) fn read_record(stored: &str) -> Option<Record> {
     let (mut fields, mut record) = (stored.splitn(12, ' '), Record::default());
+    if let Ok(owner) = stored.parse() {
+        (record.state, record.owner) = (State::Done, Some(Owner(owner)));
+        return Some(record);
+    }
     let state = fields.next()?;
     record.state = STATES.iter().find(|(_, name)| *name == state)?.0;
     record.owner = Some(fields.next()?.to_owned().try_into().ok()?);
@@ -134,7 +143,7 @@ pub(crate) fn read_record(stored: &str) -> Option<Record> {
 pub(crate) fn write_record(record: &Record) -> Option<String> {
     let Record { state, owner, fingerprint, lease_until, fencing_token, alone, tally, .. } = record;
     let name = STATES.iter().find(|(known, _)| known == state)?.1;
-    let head = format!("{name} {} {}", (*owner)?, fingerprint.as_deref().unwrap_or("-"));
+    let head = format!("{name} {} {}", narrowed((*owner)?), fingerprint.as_deref().unwrap_or("-"));
     if *state == State::Done {
         return Some(head);
     }

@@ -2,10 +2,11 @@
 --
 -- ARGV[i] is "VERB OWNER FINGERPRINT LEASE RETENTION ROUND FLAG FAILURE", or empty to repeat the one
 -- before. A record is
+--   OWNER in decimal, for done with no fingerprint, since Redis keeps a number in no room at all,
 --   "done OWNER FINGERPRINT", or
 --   "STATE OWNER FINGERPRINT LEASE_UNTIL TOKEN ALONE ROUND FAILURES INTERRUPTIONS CRASHES UNKNOWN ERROR".
 -- "-" stands for no fingerprint. A failure or error is empty, or "!" and its text.
--- Times are milliseconds, which fit the 14 digits that Lua keeps.
+-- Times are milliseconds, which fit the 14 digits that Lua keeps. An owner has 52 bits, which fit its numbers.
 
 local clock = redis.call('TIME')
 local now = clock[1] * 1000 + math.floor(clock[2] / 1000)
@@ -13,6 +14,9 @@ local now = clock[1] * 1000 + math.floor(clock[2] / 1000)
 local function parse(stored)
   if not stored then
     return nil
+  end
+  if tonumber(stored) then
+    return { state = 'done', owner = string.format('%016x', tonumber(stored)), fingerprint = '-' }
   end
   local state, owner, fingerprint, rest = string.match(stored, '^(%l+) (%x+) (%S+) ?(.*)$')
   if state == 'done' then
@@ -36,7 +40,9 @@ local function blank()
 end
 
 local function text(record)
-  if record.state == 'done' then
+  if record.state == 'done' and record.fingerprint == '-' then
+    return string.format('%d', tonumber(record.owner, 16))
+  elseif record.state == 'done' then
     return 'done ' .. record.owner .. ' ' .. record.fingerprint
   end
   return string.format('%s %s %s %d %d %d %d %d %d %d %d ', record.state, record.owner,
@@ -75,7 +81,7 @@ local function claim(key, request)
   local stored = redis.call('SET', key, request.first, 'NX', 'GET', 'PX', request.lifetime)
   if not stored then
     return request.round == 0 and now or request.first
-  elseif request.fingerprint == '-' and string.sub(stored, 1, 4) == 'done' then
+  elseif tonumber(stored) then
     return 'done'
   end
   local record = parse(stored)

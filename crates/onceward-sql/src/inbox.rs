@@ -19,6 +19,10 @@ const BATCH_PATIENCE: u32 = 40;
 /// How much longer than the handler time-out the server waits, before it ends a step by itself.
 const SERVER_PATIENCE: Duration = Duration::from_secs(5);
 
+const SWALLOWED: &str = "the handler returned success from a transaction that had failed or ended; \
+                         pass SQL errors on with `?`";
+const NOT_COMMITTED: &str = "the handler's writes did not commit";
+
 /// Remembers messages in the service's own database, for the transactional guarantee.
 ///
 /// It creates its tables at start-up if they are missing, and deletes expired rows as it runs.
@@ -93,11 +97,9 @@ impl<DB: Database> Inbox<DB> {
     }
 
     async fn verify(&self, tx: &mut Tx<DB>) -> Result<(), Fault> {
-        let what = "the handler returned success from a transaction that had failed or ended; \
-                    pass SQL errors on with `?`";
         DB::script(tx.conn(), DB::SQL.verify)
             .await
-            .map_err(|error| self.fault_or_broken(what, error))
+            .map_err(|error| self.fault_or_broken(SWALLOWED, error))
     }
 }
 
@@ -165,6 +167,17 @@ impl<DB: Database> TransactionalStore for Inbox<DB> {
     }
 
     async fn commit(&self, mut tx: Tx<DB>, unrun: &[Key], finished: &[Key]) -> Result<(), Fault> {
+        if let Some(script) =
+            DB::SQL.verify_and_commit.filter(|_| unrun.is_empty() && finished.is_empty())
+        {
+            return tx.commit_by(script).await.map_err(|error| {
+                // The standard's classes for a constraint's or a trigger's refusal.
+                let code = error.as_database_error().and_then(|error| error.code());
+                let is_refusal =
+                    code.is_some_and(|code| code.starts_with("23") || code.starts_with("P0"));
+                self.fault_or_broken(if is_refusal { NOT_COMMITTED } else { SWALLOWED }, error)
+            });
+        }
         if !DB::SQL.verify_each {
             self.verify(&mut tx).await?;
         }
@@ -177,9 +190,7 @@ impl<DB: Database> TransactionalStore for Inbox<DB> {
                     .map_err(|error| self.fault(error))?;
             }
         }
-        tx.commit()
-            .await
-            .map_err(|error| self.fault_or_broken("the handler's writes did not commit", error))
+        tx.commit().await.map_err(|error| self.fault_or_broken(NOT_COMMITTED, error))
     }
 
     async fn rollback(&self, tx: Tx<DB>) -> Result<(), Error> {

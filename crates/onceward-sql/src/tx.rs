@@ -44,6 +44,14 @@ impl<DB: Database> Tx<DB> {
         Ok(())
     }
 
+    /// For a script that commits and begins anew. The rollback travels with the pool's own next message.
+    pub(crate) async fn commit_by(mut self, script: &'static str) -> sqlx::Result<()> {
+        DB::script(self.conn(), script).await?;
+        DB::TransactionManager::start_rollback(self.conn());
+        self.give_back().await;
+        Ok(())
+    }
+
     async fn give_back(mut self) {
         if let Some(restore) = self.restore
             && DB::script(self.conn(), restore).await.is_err()

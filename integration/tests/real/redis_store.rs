@@ -73,7 +73,7 @@ async fn a_record_that_redis_has_lost_lets_its_message_run_again() {
         running.until(|status| status.counts.applied == 1).await;
         let key = format!("ow1:{}::m-0", rig.feed.name);
         let record = connect().get_del(key).unwrap().unwrap();
-        assert!(record.starts_with("done ") && record.ends_with(" -"), "{record}");
+        assert!(record.parse::<u64>().is_ok(), "{record}");
         rig.send(orders([0])).await;
         assert_eq!(running.finish(2).await.counts.applied, 2);
     })

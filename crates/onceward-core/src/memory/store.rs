@@ -1,7 +1,7 @@
-use std::collections::HashMap;
 use std::sync::{Arc, Mutex};
 
 use async_trait::async_trait;
+use foldhash::HashMap;
 use tokio::time::Instant;
 
 use super::lock;

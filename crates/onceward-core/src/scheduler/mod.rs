@@ -8,6 +8,7 @@ mod group_size;
 mod queue;
 mod start;
 mod status;
+mod width;
 
 use std::cmp::Reverse;
 use std::collections::{BinaryHeap, VecDeque};
@@ -22,9 +23,10 @@ pub(crate) use self::buffers::Load;
 use self::gates::Gates;
 use self::group_size::GroupSize;
 use self::queue::Queue;
+use self::width::Width;
 use crate::consumer::Settings;
 use crate::dead_letter::Parking;
-use crate::guarantee::{Capacity, Job, Outcome, Outcomes, Report};
+use crate::guarantee::{Capacity, Grouping, Job, Outcome, Outcomes, Report};
 use crate::message::Arrival;
 use crate::source::{Receipt, Room};
 use crate::store::Owner;
@@ -80,6 +82,7 @@ struct Notes {
     waits: u32,
     /// Kept only after a store outage, when a claim may have gone through unanswered.
     owner: Option<Owner>,
+    contentions: u8,
     largest_group: Option<usize>,
     alone: bool,
     /// How often the dependency had recovered when this message first reported it down.
@@ -97,7 +100,9 @@ pub(crate) struct Scheduler {
     queue: Queue,
     buffers: Buffers,
     gates: Gates,
-    group_size: GroupSize,
+    width: Width,
+    /// Side by side, and one at a time.
+    group_sizes: [GroupSize; 2],
     timers: BinaryHeap<Reverse<(Instant, Ticket)>>,
     actions: VecDeque<Action>,
     counts: Counts,
@@ -125,7 +130,8 @@ impl Scheduler {
             queue: Queue::new(settings.deduplicates),
             buffers: Buffers::new(settings.buffer),
             gates: Gates::new(settings.brake),
-            group_size: GroupSize::new(capacity),
+            width: Width::new(now),
+            group_sizes: [GroupSize::new(capacity), GroupSize::new(capacity)],
             timers: BinaryHeap::new(),
             actions: VecDeque::new(),
             counts: Counts::default(),
@@ -171,10 +177,18 @@ impl Scheduler {
     pub(crate) fn ran(&mut self, report: Report, now: Instant) {
         self.groups_running -= 1;
         self.is_running_alone = false;
-        if report.outcomes.iter().any(|(_, outcome)| matches!(outcome, Outcome::Contended)) {
-            self.group_size.contended(now);
+        let outcomes = || report.outcomes.iter().map(|(_, outcome)| outcome);
+        let is_contended = outcomes().any(|outcome| matches!(outcome, Outcome::Contended));
+        let size = &mut self.group_sizes[usize::from(self.width.ran_narrow())];
+        if is_contended {
+            size.contended(now);
         } else if let Some(time_each) = report.time_each {
-            self.group_size.went_through(time_each, now);
+            size.went_through(time_each, now);
+        }
+        if self.capacity.grouping == Grouping::Transaction {
+            let finished = outcomes()
+                .filter(|outcome| matches!(outcome, Outcome::Applied | Outcome::Duplicate));
+            self.width.group_ended(finished.count(), is_contended, self.groups_running, now);
         }
         self.concluded(report.outcomes, now);
     }
@@ -225,6 +239,7 @@ impl Scheduler {
         }
         if now >= self.next_housekeeping {
             self.next_housekeeping = now + HOUSEKEEPING;
+            self.width.widen_if_stuck(now);
             let starving = self.queue.ready_count() == 0 && self.free_places() > 0;
             let changes = self.buffers.rebalance(self.queue.slots(), starving, now);
             self.actions
@@ -273,6 +288,11 @@ impl Scheduler {
             Outcome::Dropped => {
                 self.counts.dropped += 1;
                 self.settle(ticket, now);
+            }
+            // The size of all groups falls too, which is mostly enough.
+            Outcome::Contended if notes.contentions < 2 => {
+                notes.contentions += 1;
+                self.offer(ticket);
             }
             Outcome::Contended | Outcome::Regroup => {
                 notes.largest_group = Some(group.div_ceil(2));

@@ -2,10 +2,11 @@
 
 use std::cmp::Reverse;
 use std::collections::hash_map::Entry;
-use std::collections::{BTreeMap, BinaryHeap, HashMap, VecDeque};
+use std::collections::{BTreeMap, BinaryHeap, VecDeque};
 use std::ops::{Index, IndexMut};
 use std::sync::Arc;
 
+use foldhash::HashMap;
 use slotmap::SlotMap;
 use tokio::time::Instant;
 
@@ -55,7 +56,7 @@ pub(super) struct Queue {
 
 impl Queue {
     pub(super) fn new(deduplicates: bool) -> Self {
-        Self { keys: deduplicates.then(HashMap::new), ..Self::default() }
+        Self { keys: deduplicates.then(HashMap::default), ..Self::default() }
     }
 
     pub(super) fn push(&mut self, arrival: Arrival, stream: StreamId, now: Instant) {

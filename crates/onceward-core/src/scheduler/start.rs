@@ -34,8 +34,8 @@ impl Scheduler {
                 self.conclude(ticket, Outcome::Park(parking), 1, now);
                 continue;
             }
-            let group =
-                self.take_group(if passage == Passage::Open { self.group_size.get() } else { 1 });
+            let size = self.group_sizes[usize::from(self.width.is_narrow())].get();
+            let group = self.take_group(if passage == Passage::Open { size } else { 1 });
             self.is_running_alone = alone;
             self.groups_running += 1;
             self.messages_running += group.len();
@@ -47,8 +47,11 @@ impl Scheduler {
     }
 
     pub(super) fn free_places(&self) -> usize {
-        let is_wave = self.capacity.grouping == Grouping::Wave;
-        self.capacity.places - if is_wave { self.messages_running } else { self.groups_running }
+        match self.capacity.grouping {
+            Grouping::Wave => self.capacity.places - self.messages_running,
+            _ if self.width.is_narrow() => usize::from(self.groups_running == 0),
+            _ => self.capacity.places - self.groups_running,
+        }
     }
 
     /// Takes the heads of ready lanes, then fills up from within those lanes.

@@ -95,6 +95,8 @@ pub struct Statements {
     pub verify: &'static str,
     /// Whether `verify` is cheap enough, or needed, after each handler and not only at the end.
     pub verify_each: bool,
+    /// Both in one round trip. It leaves an empty transaction open, as the driver expects.
+    pub verify_and_commit: Option<&'static str>,
 
     /// Takes sorted keys, and locks a row for each. Gives its record, if any, and the time.
     pub lock_claims: Steps,

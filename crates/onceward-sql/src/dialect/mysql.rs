@@ -64,6 +64,7 @@ impl Dialect for MySql {
         // A deadlock or a schema change ends the transaction, and later statements would commit one by one.
         verify: "RELEASE SAVEPOINT onceward; SAVEPOINT onceward",
         verify_each: true,
+        verify_and_commit: None,
 
         lock_claims: (
             Some(sql!(

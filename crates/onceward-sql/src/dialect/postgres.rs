@@ -39,6 +39,7 @@ impl Dialect for Postgres {
         // divides by zero in any transaction but ours.
         verify: "SELECT 1 / (current_setting('onceward.open') = 'on')::integer",
         verify_each: false,
+        verify_and_commit: Some("SELECT 1 / (current_setting('onceward.open') = 'on')::integer; COMMIT AND CHAIN"),
 
         lock_claims: (None, "INSERT INTO onceward_claims (dedup_key, expires_at)
             SELECT jsonb_array_elements_text($1::jsonb), now()

@@ -47,6 +47,7 @@ impl Dialect for Sqlite {
         // Some errors roll the transaction back, and later statements would then commit one by one.
         verify: "RELEASE onceward; SAVEPOINT onceward",
         verify_each: true,
+        verify_and_commit: None,
 
         lock_claims: (None, with_now!(
             "SELECT value, record,",

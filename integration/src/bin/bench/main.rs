@@ -55,6 +55,8 @@ async fn main() -> anyhow::Result<()> {
         return child.run().await;
     }
     let _servers = servers::exclusive().await;
+    // It is in no row, and keeps a core busy while idle.
+    let _stopped = servers::Outage::of(&["rocketmq"]).await;
     let bench = &Bench::start(runs.into());
     for part in Part::value_variants().iter().filter(|part| only.is_empty() || only.contains(part))
     {
