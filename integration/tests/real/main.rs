@@ -1,6 +1,8 @@
 //! Everything that needs real servers. `make test` starts them.
 #![expect(clippy::unit_arg, reason = "`Ok(step())` keeps a one-step handler on one line")]
 
+// First by name, since it restarts the brokers, which takes longer with every topic.
+mod apps;
 mod command;
 mod conformance;
 mod cross_broker;
@@ -12,7 +14,6 @@ mod kafka_transactions;
 mod keys;
 mod monitoring;
 mod outbox;
-mod processes;
 mod producers;
 mod publish;
 mod rabbitmq;
