@@ -106,6 +106,8 @@ services:
     ports: ["127.0.0.1:17432:5432"]
     environment:
       POSTGRES_PASSWORD: onceward
+      POSTGRES_INITDB_ARGS: --auth-host=md5
+      POSTGRES_HOST_AUTH_METHOD: md5
     healthcheck:
       test: pg_isready -h 127.0.0.1
       interval: 1s

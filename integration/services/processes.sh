@@ -142,7 +142,7 @@ redis_answers() { [ "$(redis-cli -p 17379 ping)" = PONG ]; }
 
 stop_redis() { halt redis TERM; }
 
-# run_postgres NAME PORT SSL
+# run_postgres NAME PORT SSL LOGIN
 run_postgres() {
   local dir=$data/$1 as_owner=(env)
   mkdir -p "$dir"
@@ -153,7 +153,7 @@ run_postgres() {
   cd "$dir" || fail "cannot enter $dir"
   if [ ! -e cluster/PG_VERSION ]; then
     echo onceward >password
-    "${as_owner[@]}" initdb -D cluster -U postgres --pwfile password -A scram-sha-256 \
+    "${as_owner[@]}" initdb -D cluster -U postgres --pwfile password -A "$4" \
       -E UTF8 --no-locale >>"$data/$1.log"
     "${as_owner[@]}" install -m 600 "$tls/server.crt" "$tls/server.key" cluster
   fi
@@ -161,10 +161,11 @@ run_postgres() {
   await "$1" pg_isready -h 127.0.0.1 -p "$2"
 }
 
-start_postgres() { run_postgres postgres 17432 off; }
+# Tests log in hundreds of times at once, and SCRAM is made to be slow.
+start_postgres() { run_postgres postgres 17432 off md5; }
 
 # A server of its own, since clients use TLS wherever it is offered.
-start_postgres-tls() { run_postgres postgres-tls 17433 on; }
+start_postgres-tls() { run_postgres postgres-tls 17433 on scram-sha-256; }
 
 # SIGTERM would wait for every client to leave.
 stop_postgres() { halt postgres INT; }

@@ -82,7 +82,7 @@ impl Shop {
 #[tokio::test]
 async fn twenty_one_thousand_orders_come_through_ten_kills() {
     const ORDERS: i64 = 21_000;
-    let _servers = servers::shared().await;
+    let _servers = servers::exclusive().await;
     let run = async |store| {
         let shop = Shop::new(store, "--handler-ms 5 --concurrency 16").await;
         shop.send(0..ORDERS as usize).await;
