@@ -224,15 +224,16 @@ async fn bad_messages_are_parked_with_a_reason_the_rest_go_on_and_a_replay_runs_
     .await;
 }
 
-#[tokio::test]
+// On one thread, eight busy consumers would starve the publisher of its confirms.
+#[tokio::test(flavor = "multi_thread")]
 async fn a_thousand_failing_messages_on_two_instances_with_a_restart_each_get_at_most_their_attempts()
  {
     on_each(&[Broker::Kafka, Broker::Quorum], &[Store::Postgres, Store::Redis], async |rig| {
         let start = || {
             rig.start(rig.consumer().brake(false).max_attempts(3), async |_| Err("always".into()))
         };
-        let (first, second) = (start(), start());
         rig.send(orders(0..1_000)).await;
+        let (first, second) = (start(), start());
         rig.until_called(1_000).await;
         first.stop().await;
         let third = start();
