@@ -144,9 +144,10 @@ fn check(
             || letter.error() == "down";
         if matches!(natures[id], Nature::Healthy | Nature::Slow) && !is_excused {
             return Err(format!(
-                "the healthy {id} was parked as {}: {}",
+                "the healthy {id} was parked as {}: {}, after {:?}",
                 letter.reason(),
-                letter.error()
+                letter.error(),
+                history.of(id)
             )
             .into());
         }
