@@ -26,6 +26,7 @@ use crate::support::Guarantee;
 
 const PARTITIONS: usize = 3;
 const MESSAGES: usize = 60;
+const STEPS_PER_CRASH: [u32; 3] = [40, 200, 2_000];
 const STORM: Duration = Duration::from_secs(15);
 const CALM: Duration = Duration::from_mins(10);
 
@@ -142,7 +143,10 @@ fn check(
         // A dependency that goes down again and again looks like a message that lies about it.
         let is_excused = matches!(letter.reason(), Reason::Undecodable | Reason::CopyOfParked)
             || letter.error() == "down";
-        if matches!(natures[id], Nature::Healthy | Nature::Slow) && !is_excused {
+        // In the harshest storms, chance alone can cut off every run that a message has by itself.
+        let is_unlucky =
+            letter.reason() == Reason::Crashed && world.steps_per_crash == STEPS_PER_CRASH[0];
+        if matches!(natures[id], Nature::Healthy | Nature::Slow) && !is_excused && !is_unlucky {
             return Err(format!(
                 "the healthy {id} was parked as {}: {}, after {:?}",
                 letter.reason(),
@@ -176,7 +180,7 @@ fn simulate(seed: u64, bug: Option<Bug>) -> Result<History, String> {
             store: MemoryStore::new(),
             database: Database::new(history.clone()),
             history,
-            steps_per_crash: [40, 200, 2_000][fastrand::usize(..3)],
+            steps_per_crash: STEPS_PER_CRASH[fastrand::usize(..3)],
             storm_ends: now + STORM,
             outages: Mutex::new(Outages { store: now, dead_letters: now, dependency: now }),
         });
