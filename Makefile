@@ -32,9 +32,11 @@ chaos: services ## Run the full crash matrix and print its table
 	cargo build --locked --release --workspace --bins
 	$(TARGET)/release/chaos
 
-bench: services ## Measure against hand-written loops and a peer (BENCH='--only orders --runs 3')
+bench: ## Measure against hand-written loops and a peer (BENCH='--only orders --runs 3')
 	cargo build --locked --release --workspace --bins
 	cargo build --locked --release --manifest-path integration/peer/Cargo.toml --target-dir $(TARGET)
+	$(SERVICES) start kafka rabbitmq postgres mysql
+	$(SERVICES) stop rocketmq # It is in no row, and keeps a core busy while idle.
 	$(TARGET)/release/bench $(BENCH)
 
 lint: ## Check formatting, lints, docs, scripts and the Compose file

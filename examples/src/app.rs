@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use anyhow::{Context, bail};
 use onceward::sqlx::{MySql, Pool, Postgres, Sqlite};
-use onceward::store::{Cached, DedupStore};
+use onceward::store::{CachedStore, DedupStore};
 use onceward::{
     Consumer, ConsumerBuilder, Handler, Id, Inbox, Input, KafkaSource, Lanes, RabbitSource,
     RedisStore, RocketMqSource, TransactionalHandler, Tx, redact_url, shutdown_signal,
@@ -200,7 +200,7 @@ impl App {
         let ca = self.ca_for(url, "rediss:")?;
         let redis = ca.into_iter().fold(RedisStore::new(url), RedisStore::tls_with_ca);
         Ok(match self.cache {
-            Some(capacity) => Arc::new(Cached::new(redis, capacity)),
+            Some(capacity) => Arc::new(CachedStore::new(redis, capacity)),
             None => Arc::new(redis),
         })
     }

@@ -60,7 +60,7 @@ pub fn order(number: usize, lane: usize, products: usize) -> Envelope {
     let body = serde_json::json!({
         "messageId": id, "orderId": order_id, "productId": number * 7 % products, "quantity": 1 + number % 3
     });
-    Envelope::new(body.to_string()).with_key(order_id).with_message_id(id)
+    Envelope::new(body.to_string()).with_record_key(order_id).with_message_id(id)
 }
 
 /// Orders in lanes of their own.

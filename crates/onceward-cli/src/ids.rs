@@ -3,7 +3,8 @@
 use std::ffi::OsStr;
 
 use anyhow::Result;
-use onceward::{Envelope, Id, IdType, Key, admin};
+use onceward::{Envelope, Id, IdType, Key};
+use onceward_core::admin;
 use percent_encoding::percent_decode_str;
 
 use crate::output::usage;

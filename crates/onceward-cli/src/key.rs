@@ -7,8 +7,8 @@ use std::time::Duration;
 use anyhow::Result;
 use jiff::{Span, SpanRelativeTo};
 use onceward::Key;
-use onceward::admin::{Found, Records, Ruling};
 use onceward::store::{Record, State};
+use onceward_core::admin::{Found, Records, Ruling};
 use serde::Serialize;
 use serde_json::json;
 
@@ -59,7 +59,7 @@ pub(crate) enum Wanted {
     /// Tried or released, and not running now
     Open,
     /// Claimed by a consumer
-    Held,
+    Claimed,
     /// Has had its effect
     Done,
     /// Among the dead letters
@@ -184,16 +184,17 @@ struct Shown {
 impl From<Found> for Shown {
     fn from(Found { key, record, now }: Found) -> Self {
         let Record { state, owner, lease_until, tally, expires_at, .. } = record;
-        let (is_held, is_done) = (state == State::Held, state == State::Done);
+        let (is_claimed, is_done) = (state == State::Claimed, state == State::Done);
         let text = |millis| time(millis).map(|time| time.to_string());
         Self {
             id: ids::id_in(&key),
             key,
             state,
             // An owner whose lease has run out died or stalled, perhaps after the effect.
-            outcome_unknown: !is_done && (tally.outcome_unknown || (is_held && lease_until <= now)),
+            outcome_unknown: !is_done
+                && (tally.outcome_unknown || (is_claimed && lease_until <= now)),
             owner: owner.map(|owner| owner.to_string()),
-            lease_until: text(lease_until).filter(|_| is_held),
+            lease_until: text(lease_until).filter(|_| is_claimed),
             attempts: (!is_done).then(|| tally.attempts()),
             last_error: tally.last_error.filter(|_| !is_done),
             expires_at: text(expires_at),
@@ -206,7 +207,7 @@ impl Shown {
         match wanted {
             None => self.state != State::Done,
             Some(Wanted::Open) => self.state == State::Open,
-            Some(Wanted::Held) => self.state == State::Held,
+            Some(Wanted::Claimed) => self.state == State::Claimed,
             Some(Wanted::Done) => self.state == State::Done,
             Some(Wanted::Parked) => self.state == State::Parked,
             Some(Wanted::Unknown) => self.outcome_unknown,

@@ -7,7 +7,8 @@ use std::{iter, thread};
 
 use anyhow::{Context, Result};
 use encoding_rs_io::DecodeReaderBytesBuilder;
-use onceward::{Bytes, Envelope, Id, Outgoing, Publisher, RocketMqPublisher, admin};
+use onceward::{Bytes, Envelope, Id, Outgoing, Publisher, RocketMqPublisher};
+use onceward_core::admin;
 use serde::de::IgnoredAny;
 use serde_json::json;
 use tokio::sync::mpsc;
@@ -181,7 +182,7 @@ impl Fields {
             let pointer = if field.starts_with('/') { field.clone() } else { format!("/{field}") };
             admin::read_id(&Id::json(&pointer), envelope.clone())
         };
-        (envelope.message_id, envelope.key) = (
+        (envelope.message_id, envelope.record_key) = (
             self.id_field.as_ref().map(find).transpose()?,
             self.key_field.as_ref().map(find).transpose()?,
         );

@@ -1,4 +1,5 @@
-//! What the `onceward` command needs from stores and brokers. It is no part of the public API.
+//! What the `onceward` command needs from stores and brokers. It is no part of the public API, which is
+//! why the crates require each other's exact version.
 
 use std::collections::HashSet;
 use std::time::Duration;
@@ -48,7 +49,8 @@ impl Ruling {
             Self::Forget => None,
             Self::Release if before.is_none() || record.state == State::Done => before.cloned(),
             Self::Release => {
-                let outcome_unknown = record.tally.outcome_unknown || record.state == State::Held;
+                let outcome_unknown =
+                    record.tally.outcome_unknown || record.state == State::Claimed;
                 let tally =
                     Tally { round: record.tally.round, outcome_unknown, ..Tally::default() };
                 Some(Record { state: State::Open, owner, tally, ..record })
@@ -146,5 +148,22 @@ pub struct Risk {
 impl Risk {
     pub fn new(problem: impl Into<String>, fix: impl Into<String>) -> Self {
         Self { problem: problem.into(), fix: fix.into() }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_replay_note_has_the_id_of_each_sent_letter_on_a_line() {
+        let letter = |id| Letter {
+            envelope: Envelope::new("").with_header("onceward-letter", id),
+            position: 0,
+        };
+        let results = [Ok(()), Err(Error::config("refused")), Ok(())];
+        let note = replay_note(&["a1", "b2", "c3"].map(letter), &results).unwrap();
+        assert_eq!(note.body.unwrap(), "a1\nc3");
+        assert_eq!(ids_in(b"a1\nc3"), ["a1", "c3"]);
     }
 }

@@ -21,6 +21,7 @@ pub trait Codec<T>: Send + Sync + 'static {
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Json;
 
+#[diagnostic::do_not_recommend]
 impl<T: DeserializeOwned> Codec<T> for Json {
     fn decode(&self, envelope: &Envelope) -> Result<T, BoxError> {
         serde_json::from_str(json::text(envelope)?).map_err(|error| {
@@ -43,6 +44,7 @@ impl Codec<Bytes> for Raw {
     }
 }
 
+#[diagnostic::do_not_recommend]
 impl<T, E, F> Codec<T> for F
 where
     F: Fn(&Envelope) -> Result<T, E> + Send + Sync + 'static,

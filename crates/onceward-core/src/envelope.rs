@@ -2,6 +2,9 @@ use std::fmt;
 use std::time::SystemTime;
 
 use bytes::Bytes;
+use serde::Serialize;
+
+use crate::BoxError;
 
 /// A message as brokers carry it: undecoded bytes and headers.
 #[derive(Clone, Default, PartialEq, Eq)]
@@ -9,8 +12,8 @@ use bytes::Bytes;
 pub struct Envelope {
     /// The payload. `None` is a tombstone, which differs from an empty body.
     pub body: Option<Bytes>,
-    /// The key that the broker partitions or groups by.
-    pub key: Option<Bytes>,
+    /// The key that the broker partitions or groups by, and the default lane. It is no dedup key.
+    pub record_key: Option<Bytes>,
     /// The id in the place that the broker's protocol keeps for one.
     pub message_id: Option<Bytes>,
     /// The headers in order. Names can repeat.
@@ -25,10 +28,15 @@ impl Envelope {
         Self { body: Some(body.into()), ..Self::default() }
     }
 
-    /// Sets the key.
+    /// An envelope whose body is this value as JSON.
+    pub fn json(value: &impl Serialize) -> Result<Self, BoxError> {
+        Ok(Self::new(serde_json::to_vec(value)?))
+    }
+
+    /// Sets the record key.
     #[must_use]
-    pub fn with_key(mut self, key: impl Into<Bytes>) -> Self {
-        self.key = Some(key.into());
+    pub fn with_record_key(mut self, key: impl Into<Bytes>) -> Self {
+        self.record_key = Some(key.into());
         self
     }
 
@@ -61,7 +69,7 @@ impl Envelope {
 
     /// The bytes that the envelope keeps in memory, which is what buffers are bounded by.
     pub fn size(&self) -> usize {
-        let fields = [&self.body, &self.key, &self.message_id].into_iter().flatten();
+        let fields = [&self.body, &self.record_key, &self.message_id].into_iter().flatten();
         let headers = self.headers.iter().map(|header| match &header.value {
             HeaderValue::Bytes(value) => header.name.len() + value.len(),
             _ => header.name.len(),

@@ -1,10 +1,12 @@
+use std::fmt;
+
 use url::Url;
 
 /// Any error that can cross threads.
 pub type BoxError = Box<dyn std::error::Error + Send + Sync>;
 
 /// Why a consumer could not start, or a broker or store could not do what was asked.
-#[derive(Debug, thiserror::Error)]
+#[derive(thiserror::Error)]
 #[non_exhaustive]
 pub enum Error {
     /// A setting is missing, wrong or would lose messages. The text names the fix.
@@ -19,6 +21,13 @@ pub enum Error {
         /// The client's own error.
         cause: BoxError,
     },
+}
+
+/// The same as `Display`, since this is what a `main` that returns the error prints.
+impl fmt::Debug for Error {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        fmt::Display::fmt(self, f)
+    }
 }
 
 impl Error {

@@ -73,6 +73,7 @@ pub trait Handler<I>: Send + Sync + 'static {
     fn handle(&self, input: I) -> impl Future<Output = Result<(), HandlerError>> + Send;
 }
 
+#[diagnostic::do_not_recommend]
 impl<I, F, Fut> Handler<I> for F
 where
     F: FnOnce(I) -> Fut + Clone + Send + Sync + 'static,
@@ -114,6 +115,7 @@ where
     type Future = Fut;
 }
 
+#[diagnostic::do_not_recommend]
 impl<I, Tx: 'static, F> TransactionalHandler<I, Tx> for F
 where
     F: for<'a> BorrowingFn<'a, I, Tx> + Clone + Send + Sync + 'static,

@@ -23,7 +23,7 @@ pub trait MessageSource: Send + Sync + 'static {
     async fn subscribe(&self, consumer: &str) -> Result<Box<dyn Subscription>, Error>;
 
     /// How long the broker lets a delivery stay unsettled, if it has a limit.
-    fn longest_hold(&self) -> Option<Duration> {
+    fn max_hold(&self) -> Option<Duration> {
         None
     }
 
@@ -39,8 +39,8 @@ impl MessageSource for Box<dyn MessageSource> {
         (**self).subscribe(consumer).await
     }
 
-    fn longest_hold(&self) -> Option<Duration> {
-        (**self).longest_hold()
+    fn max_hold(&self) -> Option<Duration> {
+        (**self).max_hold()
     }
 
     fn is_exclusive(&self) -> bool {

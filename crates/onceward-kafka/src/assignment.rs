@@ -10,7 +10,7 @@ use tokio::sync::Notify;
 use crate::offsets::Offsets;
 
 /// What may wait here for each partition. librdkafka's own queue is the real prefetch.
-const QUEUE_MESSAGES: usize = 512;
+const QUEUE_MESSAGES: usize = 2_048;
 const QUEUE_BYTES: usize = 1 << 20;
 
 /// Outputs wait for every earlier offset, so past this a partition delivers no more.

@@ -39,7 +39,7 @@ impl KafkaPublisherBuilder {
     }
 
     /// Sets the ids for messages that have none.
-    pub fn ids(self, ids: MessageIds) -> Self {
+    pub fn message_ids(self, ids: MessageIds) -> Self {
         Self { ids, ..self }
     }
 

@@ -17,7 +17,7 @@ const MESSAGE_ID: &str = "message_id";
 pub(crate) fn to_envelope(message: &BorrowedMessage<'_>) -> Envelope {
     let mut envelope = Envelope::default();
     envelope.body = message.payload().map(Bytes::copy_from_slice);
-    envelope.key = message.key().map(Bytes::copy_from_slice);
+    envelope.record_key = message.key().map(Bytes::copy_from_slice);
     envelope.headers = read_headers(message);
     envelope.message_id = envelope.header(MESSAGE_ID).and_then(HeaderValue::to_bytes);
     let millis = message.timestamp().to_millis().and_then(|millis| millis.try_into().ok());
@@ -67,7 +67,7 @@ pub(crate) fn to_record<'a>(
         headers = with_header(headers, MESSAGE_ID.as_bytes(), envelope.message_id.as_deref());
     }
     let mut record = FutureRecord::to(topic).headers(headers);
-    (record.key, record.payload) = (envelope.key.as_deref(), envelope.body.as_deref());
+    (record.key, record.payload) = (envelope.record_key.as_deref(), envelope.body.as_deref());
     record
 }
 

@@ -35,7 +35,7 @@ pub(crate) fn to_envelope(body: Vec<u8>, properties: &BasicProperties) -> Envelo
     {
         envelope = envelope.with_header(CONTENT_TYPE, content_type.to_string());
     }
-    envelope.key = envelope.header(KEY).and_then(HeaderValue::to_bytes);
+    envelope.record_key = envelope.header(KEY).and_then(HeaderValue::to_bytes);
     envelope.message_id = properties.message_id().as_ref().map(|id| id.to_string().into());
     envelope.timestamp = properties
         .timestamp()
@@ -75,7 +75,7 @@ pub(crate) fn of_envelope(envelope: &Envelope, id: &[u8]) -> Result<BasicPropert
         };
         headers.insert(short("a header's name", &header.name)?, value);
     }
-    if let Some(key) = &envelope.key {
+    if let Some(key) = &envelope.record_key {
         headers.insert(KEY.into(), text(key));
     }
     let properties =

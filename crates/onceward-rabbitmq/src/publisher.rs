@@ -67,7 +67,7 @@ impl RabbitPublisher {
 
     /// Sets the ids for messages that have none.
     #[must_use]
-    pub fn ids(self, ids: MessageIds) -> Self {
+    pub fn message_ids(self, ids: MessageIds) -> Self {
         Self { ids, ..self }
     }
 

@@ -99,7 +99,7 @@ impl MessageSource for RabbitSource {
         Err(Error::config(refusal))
     }
 
-    fn longest_hold(&self) -> Option<Duration> {
+    fn max_hold(&self) -> Option<Duration> {
         Some(self.ack_timeout)
     }
 }

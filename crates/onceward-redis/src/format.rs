@@ -10,7 +10,7 @@ use redis::{ScriptInvocation, Value};
 pub(crate) const PREFIX: &str = "ow1:";
 const STATES: [(State, &str); 4] = [
     (State::Open, "open"),
-    (State::Held, "held"),
+    (State::Claimed, "claimed"),
     (State::Done, "done"),
     (State::Parked, "parked"),
 ];
@@ -105,7 +105,7 @@ pub(crate) fn claimed(answer: &Value) -> Option<Claimed> {
     };
     let Record { state, tally, fencing_token, .. } = record;
     match state {
-        State::Held => Some(Claimed::Acquired { tally, fencing_token: Some(fencing_token) }),
+        State::Claimed => Some(Claimed::Acquired { tally, fencing_token: Some(fencing_token) }),
         State::Parked => Some(Claimed::Parked(tally)),
         State::Done => Some(Claimed::Done),
         State::Open => None,

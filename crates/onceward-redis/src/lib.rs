@@ -9,5 +9,5 @@ mod server;
 mod store;
 
 pub use crate::bloom::BloomStore;
-pub use crate::redlock::Redlock;
+pub use crate::redlock::RedlockStore;
 pub use crate::store::RedisStore;

@@ -51,7 +51,7 @@ local function text(record)
 end
 
 local function lifetime(record, request)
-  local lease = record.state == 'held' and request.lease or 0
+  local lease = record.state == 'claimed' and request.lease or 0
   return string.format('%d', math.max(lease + request.retention, 1))
 end
 
@@ -62,7 +62,7 @@ local function write(key, record, request)
 end
 
 local function take(record, request)
-  record.state, record.owner, record.lease_until = 'held', request.owner, now + request.lease
+  record.state, record.owner, record.lease_until = 'claimed', request.owner, now + request.lease
   record.alone = request.flag
   if request.fingerprint ~= '-' then
     record.fingerprint = request.fingerprint
@@ -91,8 +91,8 @@ local function claim(key, request)
   if record.state == 'done' or (record.state == 'parked' and request.round <= record.round) then
     return text(record)
   end
-  local is_repeat = record.state == 'held' and record.owner == request.owner
-  if record.state == 'held' and not is_repeat then
+  local is_repeat = record.state == 'claimed' and record.owner == request.owner
+  if record.state == 'claimed' and not is_repeat then
     if record.lease_until > now then
       return 'busy'
     end
@@ -115,12 +115,12 @@ local function update(key, request)
   local stored, verb = redis.call('GET', key), request.verb
   -- Nearly every update completes its own claim, which needs no parsing either.
   if verb == 'complete' and stored then
-    if not request.held then
+    if not request.claimed then
       local done = { state = 'done', owner = request.owner, fingerprint = request.fingerprint }
-      request.held = 'held ' .. request.owner .. ' ' .. request.fingerprint .. ' '
+      request.claimed = 'claimed ' .. request.owner .. ' ' .. request.fingerprint .. ' '
       request.done, request.lifetime = text(done), lifetime(done, request)
     end
-    if string.find(stored, request.held, 1, true) == 1 then
+    if string.find(stored, request.claimed, 1, true) == 1 then
       redis.call('SET', key, request.done, 'PX', request.lifetime)
       return 1
     end
@@ -133,10 +133,10 @@ local function update(key, request)
   end
   local state, is_owner = record.state, record.owner == request.owner
   if verb == 'park' then
-    if state == 'done' or record.round > request.round or (state == 'held' and record.lease_until > now) then
+    if state == 'done' or record.round > request.round or (state == 'claimed' and record.lease_until > now) then
       return 0
     end
-    if state == 'held' and not is_owner then
+    if state == 'claimed' and not is_owner then
       record.unknown = 1
     end
     record.state = 'parked'
@@ -146,7 +146,7 @@ local function update(key, request)
     return 1
   elseif verb == 'complete' then
     record.state = 'done'
-  elseif state ~= 'held' then
+  elseif state ~= 'claimed' then
     return 0
   elseif verb == 'renew' then
     take(record, request)

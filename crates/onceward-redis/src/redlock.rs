@@ -21,7 +21,7 @@ const NODE_REST: Duration = Duration::from_secs(5);
 /// and a frozen owner can outlive its lease. A node that restarts without its data no longer counts
 /// for the records that it had: lose enough of one record's majority, and its message runs again unwarned.
 #[derive(Clone, Debug)]
-pub struct Redlock {
+pub struct RedlockStore {
     nodes: Arc<[Node]>,
 }
 
@@ -44,7 +44,7 @@ impl Node {
     }
 }
 
-impl Redlock {
+impl RedlockStore {
     /// A store on these nodes, which must be at least three and must not replicate each other.
     pub fn new(nodes: impl IntoIterator<Item = RedisStore>) -> Self {
         Self {
@@ -114,7 +114,7 @@ fn merge(so_far: Tally, other: &Tally) -> Tally {
 }
 
 #[async_trait]
-impl DedupStore for Redlock {
+impl DedupStore for RedlockStore {
     async fn open(&self) -> Result<(), Error> {
         let mut addresses: Vec<_> =
             self.nodes.iter().map(|node| node.store.server.to_string()).collect();

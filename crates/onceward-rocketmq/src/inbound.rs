@@ -23,7 +23,7 @@ pub(crate) fn envelope(message: wire::Message) -> Envelope {
     envelope.message_id = Some(system.message_id.into());
     envelope.timestamp = system.born_timestamp.and_then(|born| born.to_time());
     let group = system.message_group.filter(|group| !group.starts_with(MADE_UP_GROUP));
-    envelope.key = group.map(Bytes::from);
+    envelope.record_key = group.map(Bytes::from);
 
     user_properties.remove(SHARDING_KEY);
     let labels = [(TAGS, system.tag.unwrap_or_default()), (KEYS, system.keys.join(" "))];
@@ -39,8 +39,8 @@ pub(crate) fn envelope(message: wire::Message) -> Envelope {
     }
     // Last, since they hold the later values of a repeated name.
     for (name, value) in headers.into_iter().chain(escaped) {
-        if name == MESSAGE_KEY && envelope.key.is_none() {
-            envelope.key = Some(value);
+        if name == MESSAGE_KEY && envelope.record_key.is_none() {
+            envelope.record_key = Some(value);
         } else {
             envelope = envelope.with_header(name, value);
         }

@@ -82,7 +82,7 @@ pub(crate) fn letter(
         });
         match largest.map(|(place, _)| place) {
             Some(place) => drop(envelope.headers.remove(place)),
-            None if envelope.key.take().is_some() => {}
+            None if envelope.record_key.take().is_some() => {}
             None => break,
         }
         dropped += 1;
@@ -111,7 +111,7 @@ fn build(topic: &str, route: &Route, envelope: &Envelope) -> Result<wire::Messag
         Some(Some(id)) => id.to_owned(),
         Some(None) => return Err(Error::config("a RocketMQ message id must be printable text")),
     };
-    let key = envelope.key.as_deref();
+    let key = envelope.record_key.as_deref();
     let is_fifo = route.takes_fifo && (key.is_some() || !route.takes_normal);
     let key_as_group = key
         .and_then(plain)
@@ -136,7 +136,7 @@ fn build(topic: &str, route: &Route, envelope: &Envelope) -> Result<wire::Messag
         .filter(|header| header.name != NO_BODY && (key.is_none() || header.name != MESSAGE_KEY));
     let headers =
         headers.map(|header| (&header.name[..], header.value.to_bytes().unwrap_or_default()));
-    let key_as_header = envelope.key.clone().filter(|_| key_as_group.is_none());
+    let key_as_header = envelope.record_key.clone().filter(|_| key_as_group.is_none());
     let mut properties = BTreeMap::new();
     for (name, value) in headers.chain(key_as_header.map(|key| (MESSAGE_KEY.as_bytes(), key))) {
         match plain(name).zip(plain(&value)) {

@@ -55,7 +55,7 @@ impl RocketMqPublisher {
 
     /// Sets the ids for messages that have none.
     #[must_use]
-    pub fn ids(self, ids: MessageIds) -> Self {
+    pub fn message_ids(self, ids: MessageIds) -> Self {
         Self { ids, ..self }
     }
 
@@ -89,7 +89,7 @@ impl RocketMqPublisher {
         let parcels = letters.iter().map(|(letter, packed)| {
             let route = route.as_ref().map_err(copy)?.clone();
             let message = outbound::letter(topic, &route, letter.clone(), packed.clone())?;
-            Ok(Parcel { topic, key: letter.key.as_ref(), route, message })
+            Ok(Parcel { topic, key: letter.record_key.as_ref(), route, message })
         });
         self.send(parcels.collect()).await
     }
@@ -189,7 +189,7 @@ impl Publisher for RocketMqPublisher {
             let mut stamped = envelope.clone();
             self.ids.stamp(&mut stamped);
             let message = outbound::message(topic, &route, &stamped)?;
-            Ok(Parcel { topic, key: envelope.key.as_ref(), route, message })
+            Ok(Parcel { topic, key: envelope.record_key.as_ref(), route, message })
         });
         self.send(parcels.collect()).await
     }

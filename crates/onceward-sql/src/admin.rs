@@ -2,10 +2,10 @@
 
 use async_trait::async_trait;
 use onceward_core::admin::{Found, Records, Ruling};
-use onceward_core::store::{Record, State};
+use onceward_core::store::{Entry, Record, State};
 use onceward_core::{Error, Key};
 
-use crate::dialect::{Plan, Row, array, run_steps};
+use crate::dialect::{Limits, Plan, Row, array, run_steps};
 use crate::{Database, SqlStore};
 
 /// A cursor is one of these, and the first key of its page.
@@ -72,7 +72,8 @@ impl<DB: Database> SqlStore<DB> {
     }
 
     /// It cannot know which guarantee uses the tables, so it settles the key for both.
-    async fn settle_one(&self, key: &str, ruling: Ruling) -> sqlx::Result<Option<Found>> {
+    async fn settle_one(&self, whole_key: &Key, ruling: Ruling) -> sqlx::Result<Option<Found>> {
+        let key = whole_key.as_str();
         let (mut tx, keys) = (self.transaction(DB::SQL.begin.to_owned()).await?, array([key]));
         let conn = tx.conn();
         let applied = list::<DB>(conn, DB::SQL.list_inbox, [key; 2]).await?.pop().map(of_inbox);
@@ -85,8 +86,8 @@ impl<DB: Database> SqlStore<DB> {
             Ruling::Release => {}
             Ruling::Done { retention } => {
                 DB::change(conn, DB::SQL.expire_inbox, Some(keys.clone())).await?;
-                let row = array([(key, None::<&str>, retention.as_millis())]);
-                run_steps::<DB>(conn, DB::SQL.insert_inbox, row).await?;
+                DB::insert_inbox(conn, &[&Entry::new(whole_key.clone(), retention)], Limits::OWN)
+                    .await?;
             }
         }
         let rows = run_steps::<DB>(conn, DB::SQL.lock_claims, keys.clone()).await?;
@@ -126,7 +127,7 @@ impl<DB: Database> Records for SqlStore<DB> {
     }
 
     async fn settle(&self, key: &Key, ruling: Ruling) -> Result<Option<Found>, Error> {
-        let before = self.settle_one(key.as_str(), ruling).await;
+        let before = self.settle_one(key, ruling).await;
         before.map_err(|error| self.error("cannot settle a key", error))
     }
 }

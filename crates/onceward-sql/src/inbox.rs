@@ -9,13 +9,13 @@ use onceward_core::{Error, Key};
 use sqlx::Pool;
 use sqlx::error::DatabaseError;
 
-use crate::dialect::{Plan, Trouble, array, run_steps};
+use crate::dialect::{Limits, Plan, Trouble, array};
 use crate::{Database, SqlStore, Tx};
 
 /// After this long on a lock, a message by itself counts as busy and frees its connection.
 const LONE_LOCK_TIMEOUT: Duration = Duration::from_secs(2);
 /// How many times longer than a group a batch waits for a lock: enough to queue behind other batches.
-const BATCH_PATIENCE: u32 = 40;
+const BATCH_PATIENCE: u32 = 10;
 /// How much longer than the handler time-out the server waits, before it ends a step by itself.
 const SERVER_PATIENCE: Duration = Duration::from_secs(5);
 
@@ -50,13 +50,13 @@ impl<DB: Database> Inbox<DB> {
     pub fn new(pool: Pool<DB>) -> Self {
         Self {
             store: SqlStore::new(pool),
-            group_lock_timeout: Duration::from_millis(5),
+            group_lock_timeout: Duration::from_millis(20),
             dedup_constraints: Vec::new(),
         }
     }
 
     /// Sets how long a group of messages waits for a row lock before it splits up. The default is
-    /// 5 ms, and a batch waits 40 times as long. For a distant database, set a few round trips.
+    /// 20 ms, and a batch waits ten times as long. For a distant database, set some twenty round trips.
     #[must_use]
     pub fn group_lock_timeout(self, limit: Duration) -> Self {
         Self { group_lock_timeout: limit, ..self }
@@ -145,10 +145,11 @@ impl<DB: Database> TransactionalStore for Inbox<DB> {
             _ if terms.is_batch => self.group_lock_timeout.saturating_mul(BATCH_PATIENCE),
             _ => self.group_lock_timeout,
         };
-        let begin = DB::begin(lock_timeout, terms.handler_timeout + SERVER_PATIENCE);
-        let mut tx = self.store.transaction(begin).await.map_err(|error| self.fault(error))?;
+        let limits = Limits { lock: lock_timeout, step: terms.handler_timeout + SERVER_PATIENCE };
+        let mut tx =
+            self.store.transaction(DB::begin(limits)).await.map_err(|error| self.fault(error))?;
         tx.restore = DB::SQL.restore;
-        match admit(&mut tx, entries).await {
+        match admit(&mut tx, entries, limits).await {
             Ok(admissions) => Ok((tx, admissions)),
             Err(error) => {
                 // The first error says more than a second would.
@@ -213,21 +214,22 @@ impl<DB: Database> TransactionalStore for Inbox<DB> {
     }
 }
 
-async fn admit<DB: Database>(tx: &mut Tx<DB>, entries: &[Entry]) -> sqlx::Result<Vec<Admission>> {
+async fn admit<DB: Database>(
+    tx: &mut Tx<DB>,
+    entries: &[Entry],
+    limits: Limits,
+) -> sqlx::Result<Vec<Admission>> {
     let mut admissions = vec![Admission::New; entries.len()];
     // Sorted, so that two groups take their shared keys in one order and cannot deadlock on them.
     let mut open: BTreeMap<_, _> =
         entries.iter().map(|entry| entry.key.as_str()).zip(0..).collect();
     loop {
-        let rows = array(open.iter().map(|(key, &place)| {
-            let entry: &Entry = &entries[place];
-            (key, entry.fingerprint.as_deref(), entry.retention.as_millis())
-        }));
-        for (key, _, records) in run_steps::<DB>(tx.conn(), DB::SQL.insert_inbox, rows).await? {
-            if let Some(place) = open.remove(&*key).filter(|_| records > 0) {
-                admissions[place] = Admission::Tried;
-            }
-        }
+        let sorted: Vec<_> = open.values().map(|&place| &entries[place]).collect();
+        let mut answers = DB::insert_inbox(tx.conn(), &sorted, limits).await?.into_iter();
+        open.retain(|_, place| {
+            let answer = answers.next().flatten();
+            answer.inspect(|admission| admissions[*place] = *admission).is_none()
+        });
         if open.is_empty() {
             return Ok(admissions);
         }

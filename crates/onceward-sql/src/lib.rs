@@ -9,6 +9,7 @@ mod guards;
 mod inbox;
 mod migrate;
 mod outbox;
+mod spare;
 mod store;
 mod tx;
 

@@ -11,7 +11,8 @@ use sqlx::{ConnectOptions, Connection, Pool};
 use tokio::sync::Mutex;
 use tokio::time::timeout;
 
-use crate::dialect::{Plan, array, run_steps};
+use crate::dialect::{Limits, Plan, array, run_steps};
+use crate::spare::Spares;
 use crate::{Database, Tx};
 
 const POOL_HEAD_START: Duration = Duration::from_secs(2);
@@ -29,12 +30,13 @@ static WRITERS: std::sync::Mutex<BTreeMap<String, Arc<Mutex<()>>>> =
 #[derive(Debug)]
 pub struct SqlStore<DB: Database> {
     pub(crate) pool: Pool<DB>,
+    spares: Arc<Spares<DB>>,
     writer: Option<Arc<Mutex<()>>>,
 }
 
 impl<DB: Database> Clone for SqlStore<DB> {
     fn clone(&self) -> Self {
-        Self { pool: self.pool.clone(), writer: self.writer.clone() }
+        Self { pool: self.pool.clone(), spares: self.spares.clone(), writer: self.writer.clone() }
     }
 }
 
@@ -69,7 +71,7 @@ impl<DB: Database> SqlStore<DB> {
             let mut writers = WRITERS.lock().unwrap_or_else(PoisonError::into_inner);
             writers.entry(DB::address(&pool.connect_options())).or_default().clone()
         });
-        Self { pool, writer }
+        Self { pool, spares: Arc::new(Spares::new()), writer }
     }
 
     pub(crate) async fn reach(&self) -> Result<(), Error> {
@@ -93,7 +95,7 @@ impl<DB: Database> SqlStore<DB> {
             Some(writer) => Some(writer.clone().lock_owned().await),
             None => None,
         };
-        Tx::begin(self.pool.acquire().await?, writer, begin).await
+        Tx::begin(self.spares.take(&self.pool).await?, self.spares.clone(), writer, begin).await
     }
 
     pub(crate) fn error(&self, what: &str, cause: impl Into<BoxError>) -> Error {
@@ -158,7 +160,7 @@ impl<DB: Database> SqlStore<DB> {
     async fn check_rights(&self) -> sqlx::Result<()> {
         let mut tx = self.transaction(DB::SQL.begin.to_owned()).await?;
         let sql = DB::SQL;
-        run_steps::<DB>(tx.conn(), sql.insert_inbox, "[]".to_owned()).await?;
+        DB::insert_inbox(tx.conn(), &[], Limits::OWN).await?;
         for statement in [sql.delete_inbox, sql.write_claims, sql.delete_claims] {
             DB::change(tx.conn(), statement, Some("[]".to_owned())).await?;
         }

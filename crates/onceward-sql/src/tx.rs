@@ -1,16 +1,18 @@
 use std::fmt;
+use std::sync::Arc;
 
-use sqlx::pool::PoolConnection;
 use sqlx::{AssertSqlSafe, SqlSafeStr};
 use sqlx_core::transaction::TransactionManager;
 use tokio::sync::OwnedMutexGuard;
 
 use crate::Database;
+use crate::spare::{Borrowed, Spares};
 
 /// The transaction that a handler writes in. It commits together with the message's inbox row.
 pub struct Tx<DB: Database> {
     /// Taken when the transaction has ended.
-    conn: Option<PoolConnection<DB>>,
+    conn: Option<Borrowed<DB>>,
+    spares: Arc<Spares<DB>>,
     /// What must run before the connection goes back to the pool.
     pub(crate) restore: Option<&'static str>,
     _writer: Option<OwnedMutexGuard<()>>,
@@ -19,15 +21,16 @@ pub struct Tx<DB: Database> {
 impl<DB: Database> Tx<DB> {
     /// The connection to run queries on. Savepoints are fine, but never commit or roll back.
     pub fn conn(&mut self) -> &mut DB::Connection {
-        self.conn.as_mut().expect("the connection is taken only as the transaction is dropped")
+        &mut self.conn.as_mut().expect("it is taken only as the transaction ends").conn
     }
 
     pub(crate) async fn begin(
-        conn: PoolConnection<DB>,
+        conn: Borrowed<DB>,
+        spares: Arc<Spares<DB>>,
         writer: Option<OwnedMutexGuard<()>>,
         statement: String,
     ) -> sqlx::Result<Self> {
-        let mut tx = Self { conn: Some(conn), restore: None, _writer: writer };
+        let mut tx = Self { conn: Some(conn), spares, restore: None, _writer: writer };
         DB::TransactionManager::begin(tx.conn(), Some(AssertSqlSafe(statement).into_sql_str()))
             .await?;
         Ok(tx)
@@ -44,7 +47,7 @@ impl<DB: Database> Tx<DB> {
         Ok(())
     }
 
-    /// For a script that commits and begins anew. The rollback travels with the pool's own next message.
+    /// For a script that commits and begins anew. The rollback travels with the next statement.
     pub(crate) async fn commit_by(mut self, script: &'static str) -> sqlx::Result<()> {
         DB::script(self.conn(), script).await?;
         DB::TransactionManager::start_rollback(self.conn());
@@ -58,7 +61,9 @@ impl<DB: Database> Tx<DB> {
         {
             return;
         }
-        self.conn = None;
+        if let Some(conn) = self.conn.take() {
+            self.spares.offer(conn);
+        }
     }
 
     /// Fails only if the connection is lost.
@@ -80,7 +85,7 @@ impl<DB: Database> Tx<DB> {
 /// a statement that may never end, and might be handed on with the transaction open.
 impl<DB: Database> Drop for Tx<DB> {
     fn drop(&mut self) {
-        drop(self.conn.take().map(PoolConnection::detach));
+        drop(self.conn.take().map(|borrowed| borrowed.conn.detach()));
     }
 }
 

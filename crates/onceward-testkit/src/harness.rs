@@ -166,11 +166,11 @@ impl Harness {
     ///
     /// If the consumer was refused, or has not got there after five minutes.
     pub async fn settled(&self) -> Status {
-        self.until(|status| status.is_running && self.queue.unsettled() == 0).await
+        self.wait_until(|status| status.is_running && self.queue.unsettled() == 0).await
     }
 
     /// Waits for a status that meets the condition. It panics as [`Self::settled`] does.
-    pub async fn until(&self, condition: impl Fn(&Status) -> bool) -> Status {
+    pub async fn wait_until(&self, condition: impl Fn(&Status) -> bool) -> Status {
         let deadline = Instant::now() + PATIENCE;
         loop {
             let status = self.status();

@@ -174,8 +174,8 @@ impl<S: MessageSource> MessageSource for Tapped<S> {
         Ok(Box::new(TappedSubscription { inner, tap: self.tap.clone(), ids: Mutex::default() }))
     }
 
-    fn longest_hold(&self) -> Option<Duration> {
-        self.inner.longest_hold()
+    fn max_hold(&self) -> Option<Duration> {
+        self.inner.max_hold()
     }
 
     fn is_exclusive(&self) -> bool {

@@ -37,21 +37,41 @@
 //! # }
 //! ```
 //!
-//! Each broker and store is a cargo feature, and none is on by default: `kafka`, `rabbitmq`,
-//! `rocketmq`, `redis`, `postgres`, `mysql`, `sqlite` and `cache`. So are `tls`, `http` (routers for
-//! metrics and health) and `opentelemetry` (trace context).
+//! # Features
+//!
+//! None is on by default.
+//!
+//! | Feature | Adds |
+//! | --- | --- |
+//! | `kafka`, `rabbitmq`, `rocketmq` | That broker's source and publisher |
+//! | `postgres`, `mysql`, `sqlite` | `Inbox`, `Outbox`, `SqlStore` and the guards on that database, and `sqlx` |
+//! | `redis` | `RedisStore`, `RedlockStore` and `BloomStore` |
+//! | `cache` | `store::CachedStore` |
+//! | `tls` | TLS in each client that is on |
+//! | `http` | Routers for metrics and health |
+//! | `opentelemetry` | Trace context from and to message headers |
+//!
+//! To test a handler, or a [source] or [store] of your own, add the crate `onceward-testkit`.
 
 #[cfg(feature = "http")]
 pub mod http;
 
-pub use onceward_core::*;
+pub use onceward_core::{
+    BoxError, Bytes, CloudEvents, Codec, Consumer, ConsumerBuilder, Content, Counts, DeadLetter,
+    DebeziumOutbox, Envelope, Error, Handle, Handler, HandlerError, Header, HeaderValue, Id,
+    IdType, Input, Json, Key, Lanes, Message, MessageIds, Oldest, Once, Outgoing, Problem,
+    Publisher, Raw, Reason, Status, TransactionalHandler, Turn, Wait, async_trait, memory,
+    redact_url, run_once, shutdown_signal, source, store,
+};
 #[cfg(feature = "kafka")]
-pub use onceward_kafka::*;
+pub use onceward_kafka::{KafkaPublisher, KafkaPublisherBuilder, KafkaSource, KafkaTransaction};
 #[cfg(feature = "rabbitmq")]
-pub use onceward_rabbitmq::*;
+pub use onceward_rabbitmq::{RabbitPublisher, RabbitSource};
 #[cfg(feature = "redis")]
-pub use onceward_redis::*;
+pub use onceward_redis::{BloomStore, RedisStore, RedlockStore};
 #[cfg(feature = "rocketmq")]
-pub use onceward_rocketmq::*;
+pub use onceward_rocketmq::{RocketMqProxy, RocketMqPublisher, RocketMqSource};
 #[cfg(any(feature = "mysql", feature = "postgres", feature = "sqlite"))]
-pub use onceward_sql::*;
+pub use onceward_sql::{
+    Database, Guarded, Inbox, Outbox, SqlStore, StateGuard, Tx, VersionGuard, sqlx,
+};

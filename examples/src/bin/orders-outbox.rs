@@ -41,7 +41,7 @@ async fn run<DB: Books>(
     let shipments = outbox.clone();
     let place_and_ship = async move |order: Message<Order>, tx: &mut Tx<DB>| {
         let body = serde_json::json!({"orderId": order.order_id, "orderMessageId": str::from_utf8(order.id())?});
-        let shipment = Envelope::new(body.to_string()).with_key(order.order_id.clone());
+        let shipment = Envelope::new(body.to_string()).with_record_key(order.order_id.clone());
         place_order.handle(order, tx).await?;
         shipments.enqueue(tx.conn(), Outgoing::new(&ship_queue, shipment)).await?;
         Ok(())

@@ -71,7 +71,7 @@ async fn publish(
         });
         Outgoing::new(
             destination,
-            Envelope::new(body.to_string()).with_key(order_id).with_message_id(id),
+            Envelope::new(body.to_string()).with_record_key(order_id).with_message_id(id),
         )
     };
     for first in (1..=count).step_by(BATCH) {

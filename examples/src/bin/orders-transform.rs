@@ -45,7 +45,7 @@ async fn main() -> anyhow::Result<()> {
         PlaceOrder { delay: Duration::from_millis(handler_ms) }.prepare(&order).await?;
         let body = order.envelope().body.clone().unwrap_or_default();
         let checked = Envelope::new(body)
-            .with_key(order.order_id.clone())
+            .with_record_key(order.order_id.clone())
             .with_message_id(order.id().to_vec());
         Ok(vec![Outgoing::new(out_topic, checked)])
     };

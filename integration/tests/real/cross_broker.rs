@@ -118,11 +118,12 @@ async fn a_failed_handlers_message_runs_again() {
 #[tokio::test]
 async fn a_message_that_is_given_back_returns_with_the_hint_and_has_one_effect() {
     on_each(&Broker::ALL, &Store::ALL, async |rig| {
-        let first =
-            rig.start(rig.consumer().drain(8 * SECOND), async |call: Call| match &*call.id {
+        let first = rig.start(rig.consumer().drain_timeout(8 * SECOND), async |call: Call| {
+            match &*call.id {
                 "m-0" => pending().await,
                 _ => Ok(()),
-            });
+            }
+        });
         // Once these are through, Kafka has assigned every partition.
         rig.send(orders(1..30)).await;
         first.until(|status| finished(status) == 29).await;

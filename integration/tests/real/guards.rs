@@ -65,7 +65,7 @@ async fn a_step_that_comes_too_early_is_retried_and_one_already_past_is_a_duplic
             })
         }));
         harness.deliver(r#""shipped""#);
-        harness.until(|status| status.counts.retried > 0).await;
+        harness.wait_until(|status| status.counts.retried > 0).await;
         [r#""paid""#; 2].into_iter().for_each(|body| harness.deliver(body));
         let counts = harness.settled().await.counts;
         assert_eq!((counts.applied, counts.duplicates, counts.parked), (2, 1, 0));

@@ -42,7 +42,7 @@ async fn a_handler_blocked_on_offset_0_past_the_commit_interval_gets_it_again_af
     let rig = Rig::new(Broker::Kafka, Store::Postgres, 1).await;
     rig.send(orders(0..10)).await;
     let blocked = async |call: Call| if call.id == "m-0" { pending().await } else { Ok(()) };
-    let first = rig.start(rig.consumer().largest_group(1), blocked);
+    let first = rig.start(rig.consumer().max_group_size(1), blocked);
     first.until(|status| status.counts.applied == 9).await;
     until_committed(&rig.feed, &[0]).await;
     drop(first);
@@ -134,11 +134,12 @@ async fn a_stuck_partition_is_paused_and_the_others_go_on() {
     let _servers = servers::shared().await;
     let rig = Rig::new(Broker::Kafka, Store::Memory, 2).await;
     // The keys "21" and "abc" are in partitions 0 and 1.
-    rig.send((0..2_000).map(|number| order(number, 0, 1).with_key("21")).collect()).await;
+    rig.send((0..2_000).map(|number| order(number, 0, 1).with_record_key("21")).collect()).await;
     let stuck = async |call: Call| if call.id == "m-0" { pending().await } else { Ok(()) };
     let running = rig.start(rig.consumer().buffer(100, usize::MAX), stuck);
     running.until(|status| status.held >= 50).await;
-    rig.send(orders(2_000..4_000).into_iter().map(|order| order.with_key("abc")).collect()).await;
+    rig.send(orders(2_000..4_000).into_iter().map(|order| order.with_record_key("abc")).collect())
+        .await;
     assert!(running.until(|status| status.counts.applied == 2_000).await.held <= 100);
 }
 
@@ -159,7 +160,7 @@ async fn null_repeated_and_non_utf8_headers_survive_parking_and_replay() {
     rig.feed.replay(rig.feed.dead_letters(1).await).await;
     running.finish(2).await;
     let letter = rig.feed.dead_letters(2).await.remove(1);
-    assert_eq!((&letter.headers[..4], &letter.key), (&odd.headers[..], &odd.key));
+    assert_eq!((&letter.headers[..4], &letter.record_key), (&odd.headers[..], &odd.record_key));
     let origin = ["onceward-origin", "onceward-partition", "onceward-offset"]
         .map(|name| letter.header_text(name));
     assert_eq!(origin, [Some(&*rig.feed.name), Some("0"), Some("0")]);
@@ -220,7 +221,7 @@ async fn a_tombstone_is_parked_unless_the_source_skips_it() {
     let _servers = servers::shared().await;
     for skip in [false, true] {
         let rig = Rig::new(Broker::Kafka, Store::Memory, 1).await;
-        rig.send([vec![Envelope::default().with_key("gone")], orders([0])].concat()).await;
+        rig.send([vec![Envelope::default().with_record_key("gone")], orders([0])].concat()).await;
         let source = KafkaSource::new(KAFKA).topic(&rig.feed.name).skip_tombstones(skip);
         let running = rig.start(rig.without_source().source(source), succeed);
         until_committed(&rig.feed, &[2]).await;
@@ -239,12 +240,12 @@ async fn keys_are_partitioned_as_java_does() {
         ("abc", 479_470_107),
     ];
     let feed = Feed::create(Broker::Kafka, &fresh_name(), 13).await;
-    feed.send(hashes.map(|(key, _)| Envelope::new("").with_key(key)).to_vec()).await;
+    feed.send(hashes.map(|(key, _)| Envelope::new("").with_record_key(key)).to_vec()).await;
     let reader = feed.source().subscribe(&feed.name).await.unwrap();
     for delivery in receive(&*reader, hashes.len()).await {
         let (_, hash) = hashes
             .iter()
-            .find(|(key, _)| delivery.envelope.key.as_deref() == Some(key.as_bytes()))
+            .find(|(key, _)| delivery.envelope.record_key.as_deref() == Some(key.as_bytes()))
             .unwrap();
         assert_eq!(delivery.origin.partition, Some((hash & i32::MAX) % 13));
     }

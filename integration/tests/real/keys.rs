@@ -72,7 +72,7 @@ async fn a_crashed_attempt_is_listed_as_unknown_and_a_release_keeps_the_warning(
         rig.feed.send(orders([0])).await;
         let crashing = rig.start(rig.consumer().lease(3 * SECOND), |_| pending());
         rig.until_called(1).await;
-        assert_eq!(ids(&key("list --state held").await), ["m-0"]);
+        assert_eq!(ids(&key("list --state claimed").await), ["m-0"]);
         drop(crashing);
         onceward_integration::eventually("the lease has run out", async || {
             ids(&key("list --state unknown").await) == ["m-0"]

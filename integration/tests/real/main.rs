@@ -8,6 +8,7 @@ mod conformance;
 mod cross_broker;
 mod dead_letters;
 mod doctor;
+mod formats;
 mod guards;
 mod kafka;
 mod kafka_transactions;

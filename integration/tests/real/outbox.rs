@@ -19,10 +19,10 @@ use onceward_testkit::conformance::SourceFixture;
 use onceward_testkit::{Harness, Step};
 
 fn event(destination: &str, key: &'static str, number: usize) -> Outgoing {
-    Outgoing::new(destination, Envelope::new(number.to_string()).with_key(key))
+    Outgoing::new(destination, Envelope::new(number.to_string()).with_record_key(key))
 }
 
-async fn drain(queue: &MemorySource) -> Vec<Envelope> {
+pub(crate) async fn drain(queue: &MemorySource) -> Vec<Envelope> {
     match queue
         .subscribe("test")
         .await
@@ -38,7 +38,7 @@ async fn drain(queue: &MemorySource) -> Vec<Envelope> {
     }
 }
 
-async fn relay_until<DB: onceward::Database>(
+pub(crate) async fn relay_until<DB: onceward::Database>(
     outbox: &Outbox<DB>,
     publisher: impl Publisher,
     backlog: u64,
@@ -92,8 +92,9 @@ async fn with_two_relays_and_failed_publishes_first_arrivals_keep_their_order_an
 #[tokio::test]
 async fn a_kill_at_each_step_leaves_one_outbox_row_for_each_inbox_row_with_every_byte_kept() {
     let _servers = servers::shared().await;
-    let mut odd =
-        Envelope::default().with_key(&b"\0\xff"[..]).with_header(&b"%\xff"[..], &b"\0\"\xfe"[..]);
+    let mut odd = Envelope::default()
+        .with_record_key(&b"\0\xff"[..])
+        .with_header(&b"%\xff"[..], &b"\0\"\xfe"[..]);
     odd.headers.extend([
         Header::new("null", HeaderValue::Null),
         Header::new("n", HeaderValue::Integer(i64::MIN)),
@@ -208,7 +209,7 @@ impl Publisher for &'static InOrder {
         let check = |Outgoing { envelope, .. }: &Outgoing| {
             let number: u64 =
                 str::from_utf8(envelope.body.as_ref().unwrap()).unwrap().parse().unwrap();
-            let next = next.entry(envelope.key.clone().unwrap()).or_default();
+            let next = next.entry(envelope.record_key.clone().unwrap()).or_default();
             assert!(number <= *next, "{number} overtook {next}");
             *next += u64::from(number == *next);
             Ok(())

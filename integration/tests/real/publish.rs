@@ -44,7 +44,7 @@ async fn lines_arrive_unchanged_on_each_broker_however_the_file_was_saved() {
             });
             assert_eq!(copies.count(), 3, "{broker:?}");
         }
-        assert!(!broker.is_kafka() || arrived[0].key == Some("7".into()));
+        assert!(!broker.is_kafka() || arrived[0].record_key == Some("7".into()));
 
         let said =
             with_input(&publish.replace(&feed.name, "no-such-place"), LINES[0].as_bytes()).await;

@@ -4,8 +4,8 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::Duration;
 
 use futures_util::future::join_all;
-use onceward::store::{Cached, Change, Claim, Claimed, DedupStore, Owner};
-use onceward::{BloomStore, Id, Key, Message, Once, RedisStore, Redlock, run_once};
+use onceward::store::{CachedStore, Change, Claim, Claimed, DedupStore, Owner};
+use onceward::{BloomStore, Id, Key, Message, Once, RedisStore, RedlockStore, run_once};
 use onceward_integration::eventually;
 use onceward_integration::own_redis::OwnRedis;
 use onceward_testkit::conformance::{self, StoreCapabilities};
@@ -113,7 +113,7 @@ async fn waiting_for_replicas_repeats_nothing_through_a_sentinel_failover() {
 
     let work = Work::on(store(1));
     work.send(0..5_000);
-    work.0.until(|status| status.counts.applied > 500).await;
+    work.0.wait_until(|status| status.counts.applied > 500).await;
     drop(master);
     work.assert_each_once(6_000).await;
     assert!(
@@ -127,14 +127,14 @@ async fn waiting_for_replicas_repeats_nothing_through_a_sentinel_failover() {
 async fn redlock_conforms_works_with_two_of_five_down_and_holds_with_three() {
     let mut nodes = join_all([(); 5].map(|()| OwnRedis::start(""))).await;
     let urls: Vec<_> = nodes.iter().map(|node| node.url.clone()).collect();
-    let store = || Redlock::new(urls.iter().map(RedisStore::new));
+    let store = || RedlockStore::new(urls.iter().map(RedisStore::new));
     let mut capabilities = StoreCapabilities::default();
     (capabilities.fencing_tokens, capabilities.exact_expiry) = (false, false);
     conformance::store(capabilities, store).await;
 
     let work = Work::on(store());
     work.send(0..2_000);
-    work.0.until(|status| status.counts.applied > 100).await;
+    work.0.wait_until(|status| status.counts.applied > 100).await;
     nodes.truncate(3);
     work.assert_each_once(3_000).await;
     let (runs, key) = (AtomicUsize::new(0), Key::new("job", "", b"nightly"));
@@ -146,7 +146,9 @@ async fn redlock_conforms_works_with_two_of_five_down_and_holds_with_three() {
 
     nodes.truncate(2);
     assert!(job().await.unwrap_err().to_string().contains("only 2 of 5"));
-    assert!(Redlock::new([0, 0, 1].map(|node| RedisStore::new(&urls[node]))).open().await.is_err());
+    assert!(
+        RedlockStore::new([0, 0, 1].map(|node| RedisStore::new(&urls[node]))).open().await.is_err()
+    );
 }
 
 fn claims(numbers: std::ops::Range<u32>, retention: Duration) -> Vec<Claim> {
@@ -184,7 +186,7 @@ async fn count_done(store: &impl DedupStore, claims: &[Claim]) -> usize {
 async fn the_bloom_store_and_the_cache_conform_and_filters_expire() {
     let redis = OwnRedis::start("").await;
     conformance::store(StoreCapabilities::default(), || {
-        Cached::new(RedisStore::new(&redis.url), 100)
+        CachedStore::new(RedisStore::new(&redis.url), 100)
     })
     .await;
     let store = |name| BloomStore::new(RedisStore::new(&redis.url), name, 1_000, 1e-6).unwrap();

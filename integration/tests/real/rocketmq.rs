@@ -199,8 +199,8 @@ async fn what_rocketmq_cannot_carry_as_it_is_survives_publishing_and_parking() {
         let awkward = [("DELAY", "3"), ("TAGS", "a|b"), ("blank", ""), ("lines", "a\nb\u{1}")];
         let sent = [
             Envelope::default(),
-            Envelope::new("").with_key("k".repeat(100)),
-            Envelope::new(" ").with_key(&b"\xff\0"[..]),
+            Envelope::new("").with_record_key("k".repeat(100)),
+            Envelope::new(" ").with_record_key(&b"\xff\0"[..]),
             Envelope::new("twice").with_header("name", "one").with_header("name", "two"),
             awkward
                 .iter()

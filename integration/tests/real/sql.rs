@@ -220,7 +220,7 @@ async fn a_read_only_database_means_no_handler_call() {
     harness.settled().await;
     set_read_only(true).await;
     harness.deliver_envelope(orders([0]).remove(0));
-    harness.until(|status| status.problems.contains(&Problem::StoreDown)).await;
+    harness.wait_until(|status| status.problems.contains(&Problem::StoreDown)).await;
     set_read_only(false).await;
     assert_eq!(harness.settled().await.counts.applied, 1);
     assert_eq!(books.progress().await, 1, "no earlier call drew a sequence number");

@@ -37,7 +37,7 @@ async fn ship_and_park(rig: &Rig) -> (Envelope, Envelope) {
     };
     rig.feed.send(orders(0..2).into_iter().map(traced).collect()).await;
     Running::start(
-        rig.consumer().largest_group(1).transactional(Inbox::new(pool), ship),
+        rig.consumer().max_group_size(1).transactional(Inbox::new(pool), ship),
         String::new(),
     )
     .finish(2)

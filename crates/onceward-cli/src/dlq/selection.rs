@@ -18,7 +18,7 @@ pub(crate) struct Selection {
     #[arg(long)]
     pub(super) id: Vec<OsString>,
     /// Only this reason; can be repeated
-    #[arg(long, value_parser = clap::builder::PossibleValuesParser::new(onceward::admin::reasons()))]
+    #[arg(long, value_parser = clap::builder::PossibleValuesParser::new(onceward_core::admin::reasons()))]
     reason: Vec<String>,
     /// Only what was parked at or after this time: 2030-01-31T09:00Z, a date in UTC, or a span ago such as 2h
     #[arg(long, value_name = "TIME", value_parser = parse_time)]

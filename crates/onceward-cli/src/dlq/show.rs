@@ -53,7 +53,7 @@ fn describe(letter: &Envelope, was_replayed: bool) -> (Value, Vec<String>) {
         "id": id, "key": own("key"), "reason": reason(letter), "error": own("error"),
         "attempts": own("attempts").and_then(|attempts| attempts.parse::<u32>().ok()),
         "outcome_unknown": outcome_unknown, "parked_at": parked_at, "replayed": was_replayed, "origin": origin,
-        "message_id": data(&letter.message_id), "record_key": data(&letter.key), "body": data(&letter.body),
+        "message_id": data(&letter.message_id), "record_key": data(&letter.record_key), "body": data(&letter.body),
         "headers": Value::from_iter(headers.iter().map(|(name, value)| json!({"name": as_json(name), "value": data(value)}))),
     });
     let mut all = vec![
@@ -69,7 +69,7 @@ fn describe(letter: &Envelope, was_replayed: bool) -> (Value, Vec<String>) {
         ("replayed", Some(if was_replayed { "yes" } else { "no" }.to_owned())),
         ("origin", Some(origin)),
         ("message id", letter.message_id.as_ref().map(as_text)),
-        ("record key", letter.key.as_ref().map(as_text)),
+        ("record key", letter.record_key.as_ref().map(as_text)),
     ];
     let header = |(name, value): &(&Bytes, Option<Bytes>)| {
         format!("{}: {}", as_text(name), String::from_iter(value.iter().map(as_text)))

@@ -4,8 +4,8 @@ use std::ops::ControlFlow;
 
 use anyhow::Result;
 use indicatif::ProgressBar;
-use onceward::admin::{DeadLetters, Letter};
 use onceward::{RocketMqSource, shutdown_signal};
+use onceward_core::admin::{DeadLetters, Letter};
 use tokio_util::sync::CancellationToken;
 
 use super::selection::Selection;

@@ -4,7 +4,7 @@ mod queues;
 
 use anyhow::Result;
 use onceward::RocketMqSource;
-use onceward::admin::Risk;
+use onceward_core::admin::Risk;
 use serde_json::{Value, json};
 
 use crate::output::{Exit, Report, usage};

@@ -4,8 +4,8 @@ use std::time::Duration;
 
 use anyhow::{Context, Result};
 use base64::prelude::{BASE64_STANDARD, Engine};
-use onceward::admin::Risk;
 use onceward::redact_url;
+use onceward_core::admin::Risk;
 use percent_encoding::percent_decode_str;
 use serde::Deserialize;
 use serde_json::Value;

@@ -1,3 +1,4 @@
+use std::future::Ready;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -6,7 +7,9 @@ use crate::guarantee::{AtLeastOnce, AtMostOnce, Leased, Ledger, Runner, Transact
 use crate::scheduler::{Backoff, Load};
 use crate::source::{Delivery, MessageSource};
 use crate::store::{DedupStore, TransactionalStore};
-use crate::{Codec, Content, Handler, Id, Input, Json, Lanes, Message, TransactionalHandler};
+use crate::{
+    Codec, Content, Error, Handler, Id, Input, Json, Lanes, Message, TransactionalHandler,
+};
 
 /// Sets up a [`Consumer`]: its sources, where the id is, any settings, and last a guarantee.
 ///
@@ -16,6 +19,15 @@ pub struct ConsumerBuilder<C = Json> {
     settings: Settings,
     sources: Sources,
     codec: C,
+}
+
+#[diagnostic::on_unimplemented(
+    message = "the consumer has no handler yet",
+    label = "there is nothing to run",
+    note = "first call `.transactional(inbox, handler)`, `.leased(store, handler)` or another guarantee"
+)]
+pub trait AfterGuarantee {
+    fn never(self) -> !;
 }
 
 impl ConsumerBuilder {
@@ -114,8 +126,8 @@ impl<C> ConsumerBuilder<C> {
 
     /// Sets how long a shutdown may take. The default is 20 s. Handlers that are still running 2 s
     /// before its end are cancelled, and their messages come again.
-    pub fn drain(self, limit: Duration) -> Self {
-        self.set(|settings| settings.drain = limit)
+    pub fn drain_timeout(self, limit: Duration) -> Self {
+        self.set(|settings| settings.drain_timeout = limit)
     }
 
     /// Bounds what is held for each source. The default is 10,000 messages and 64 MiB, of which
@@ -134,8 +146,8 @@ impl<C> ConsumerBuilder<C> {
     ///
     /// Sharing is several times faster, but a failure in a transaction runs its healthy handlers
     /// again. 1 turns it off.
-    pub fn largest_group(self, messages: usize) -> Self {
-        self.set(|settings| settings.largest_group = Some(messages))
+    pub fn max_group_size(self, messages: usize) -> Self {
+        self.set(|settings| settings.max_group_size = Some(messages))
     }
 
     /// Sets whether a lane waits after one of its messages is parked, until a replay has applied
@@ -170,6 +182,12 @@ impl<C> ConsumerBuilder<C> {
     #[doc(hidden)]
     pub fn as_own_process(self) -> Self {
         self.set(|settings| settings.solitude = Arc::default())
+    }
+
+    /// Cannot be called. It is here so that the compiler names the step that is missing.
+    #[doc(hidden)]
+    pub fn run_until<F: AfterGuarantee>(self, shutdown: F) -> Ready<Result<(), Error>> {
+        shutdown.never()
     }
 
     /// The handler's writes and the message's inbox row commit together, so **database effects

@@ -5,13 +5,17 @@ mod handle;
 mod settings;
 mod status;
 
+use std::future::pending;
 use std::sync::Arc;
 
 use futures_util::FutureExt;
 use futures_util::future::BoxFuture;
+use tokio::runtime::{self, RuntimeFlavor};
 use tokio::sync::{mpsc, watch};
 use tokio_util::sync::CancellationToken;
+use tokio_util::task::AbortOnDropHandle;
 use tracing::Instrument;
+use tracing::instrument::WithSubscriber;
 
 pub use self::builder::ConsumerBuilder;
 pub use self::handle::Handle;
@@ -83,10 +87,25 @@ impl Consumer {
     /// is waited for. Dropping the future is as safe as a crash.
     pub async fn run_until(self, shutdown: impl Future<Output = ()>) -> Result<(), Error> {
         let span = tracing::info_span!("consumer", name = self.settings.name);
-        let _stopped = ShowStopped(self.status.clone(), self.settings.clone());
+        let stopped = ShowStopped(self.status.clone(), self.settings.clone());
         let asked = self.handle.shutdown.clone();
-        let shutdown = asked.run_until_cancelled(shutdown).map(drop);
-        pipeline::run(self.into_parts().map_err(Error::Config)?, shutdown).instrument(span).await
+        let parts = self.into_parts().map_err(Error::Config)?;
+        let work = pipeline::run(parts, asked.clone().cancelled_owned()).instrument(span);
+        let work = work.inspect(move |_| drop(stopped));
+        // Awaited in `main`, it would have a thread to itself, and every group would cost two wake-ups.
+        let work = match runtime::Handle::current().runtime_flavor() {
+            RuntimeFlavor::CurrentThread => work.boxed(),
+            _ => on_own_task(work).boxed(),
+        };
+        let ask = shutdown.then(|()| {
+            asked.cancel();
+            pending()
+        });
+        tokio::select! {
+            biased;
+            ending = ask => ending,
+            ending = work => ending,
+        }
     }
 
     fn into_parts(self) -> Result<Parts, String> {
@@ -105,8 +124,8 @@ impl Consumer {
                 "`stop_lane_after_park` needs the transactional or the leased guarantee".to_owned()
             );
         }
-        let longest_hold = sources.all.iter().filter_map(|(source, _)| source.longest_hold()).min();
-        settings.check(longest_hold)?;
+        let max_hold = sources.all.iter().filter_map(|(source, _)| source.max_hold()).min();
+        settings.check(max_hold)?;
         let with_id = |(source, own): (_, Option<Id>)| {
             let id = own.or(sources.id.clone()).ok_or(
                 "the consumer does not know where a message's id is; \
@@ -115,8 +134,15 @@ impl Consumer {
             id.check().map(|()| (source, id))
         };
         let sources = sources.all.into_iter().map(with_id).collect::<Result<_, _>>()?;
-        Ok(Parts { settings, sources, longest_hold, guarantee, ledger, status, pauses })
+        Ok(Parts { settings, sources, max_hold, guarantee, ledger, status, pauses })
     }
+}
+
+async fn on_own_task(
+    work: impl Future<Output = Result<(), Error>> + Send + 'static,
+) -> Result<(), Error> {
+    let ending = AbortOnDropHandle::new(tokio::spawn(work.with_current_subscriber())).await;
+    pipeline::resume_panic(ending.map(Some)).unwrap_or(Ok(()))
 }
 
 struct ShowStopped(watch::Sender<Status>, Arc<Settings>);

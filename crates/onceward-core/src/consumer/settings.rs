@@ -34,10 +34,10 @@ pub(crate) struct Settings {
     pub(crate) backoff: Backoff,
     pub(crate) handler_timeout: Duration,
     pub(crate) lease: Duration,
-    pub(crate) drain: Duration,
+    pub(crate) drain_timeout: Duration,
     pub(crate) buffer: Load,
     pub(crate) max_body_bytes: usize,
-    pub(crate) largest_group: Option<usize>,
+    pub(crate) max_group_size: Option<usize>,
     pub(crate) stop_lane_after_park: bool,
     pub(crate) park_unknown_outcomes: bool,
     pub(crate) park_older_than_retention: bool,
@@ -60,10 +60,10 @@ impl Settings {
             backoff: Backoff::millis(200, 30_000),
             handler_timeout: Duration::from_secs(30),
             lease: DEFAULT_LEASE,
-            drain: Duration::from_secs(20),
+            drain_timeout: Duration::from_secs(20),
             buffer: Load { messages: 10_000, bytes: 64 << 20 },
             max_body_bytes: 128 << 20,
-            largest_group: None,
+            max_group_size: None,
             stop_lane_after_park: false,
             park_unknown_outcomes: false,
             park_older_than_retention: false,
@@ -88,11 +88,16 @@ impl Settings {
         own.map_or(self.retention, |own| own.max(self.retry_schedule()).min(LONGEST_SPAN))
     }
 
-    /// `longest_hold` is the strictest of the sources' limits.
-    pub(super) fn check(&self, longest_hold: Option<Duration>) -> Result<(), String> {
+    /// `max_hold` is the strictest of the sources' limits.
+    pub(super) fn check(&self, max_hold: Option<Duration>) -> Result<(), String> {
         let name = &self.name;
-        let spans =
-            [self.retention, self.backoff.longest, self.handler_timeout, self.lease, self.drain];
+        let spans = [
+            self.retention,
+            self.backoff.longest,
+            self.handler_timeout,
+            self.lease,
+            self.drain_timeout,
+        ];
         let schedule = self.retry_schedule();
         let shorten = "lower `max_attempts`, `backoff` or `handler_timeout`";
         let refusal = if name.trim().is_empty()
@@ -102,8 +107,8 @@ impl Settings {
             format!("a consumer's name must be 1 to {MAX_NAME_BYTES} bytes of printable text")
         } else if self.concurrency == Some(0) {
             "`concurrency` is 0, so nothing would run; set 1 or more".to_owned()
-        } else if self.largest_group == Some(0) {
-            "`largest_group` is 0, so nothing would run; set 1 or more".to_owned()
+        } else if self.max_group_size == Some(0) {
+            "`max_group_size` is 0, so nothing would run; set 1 or more".to_owned()
         } else if self.max_attempts == 0 {
             "`max_attempts` is 0, so nothing would run; set 1 or more".to_owned()
         } else if self.buffer.messages == 0 || self.buffer.bytes == 0 {
@@ -125,12 +130,12 @@ impl Settings {
                  raise `retention`, or {shorten}",
                 self.retention
             )
-        } else if let Some(hold) = longest_hold.filter(|hold| *hold < schedule) {
+        } else if let Some(hold) = max_hold.filter(|hold| *hold < schedule) {
             format!(
                 "retries can take {schedule:?}, but a broker takes a delivery back after {hold:?}; \
                  {shorten}, or raise the broker's limit and tell its source"
             )
-        } else if self.stop_lane_after_park && longest_hold.is_some() {
+        } else if self.stop_lane_after_park && max_hold.is_some() {
             "`stop_lane_after_park` holds messages without end, but a broker takes them back and \
              at last drops them; turn it off for this source"
                 .to_owned()

@@ -25,7 +25,7 @@ pub(crate) struct Capacity {
     pub(crate) grouping: Grouping,
     /// How many calls of the handler run at once.
     pub(crate) places: usize,
-    pub(crate) largest_group: usize,
+    pub(crate) max_group_size: usize,
     /// Whether a group may have several messages of one lane, which needs a rollback to keep order.
     pub(crate) follows_lanes: bool,
 }
@@ -33,16 +33,16 @@ pub(crate) struct Capacity {
 impl Capacity {
     pub(super) fn of_waves(settings: &Settings) -> Self {
         let places = settings.concurrency.unwrap_or(DEFAULT_HANDLERS);
-        let largest_group =
-            settings.largest_group.unwrap_or(DEFAULT_GROUP).min(places.div_ceil(WAVES_AT_ONCE));
-        Self { grouping: Grouping::Wave, places, largest_group, follows_lanes: false }
+        let max_group_size =
+            settings.max_group_size.unwrap_or(DEFAULT_GROUP).min(places.div_ceil(WAVES_AT_ONCE));
+        Self { grouping: Grouping::Wave, places, max_group_size, follows_lanes: false }
     }
 
     pub(super) fn of_batches(settings: &Settings) -> Self {
         Self {
             grouping: Grouping::Batch,
             places: settings.concurrency.unwrap_or(DEFAULT_BATCHES),
-            largest_group: settings.largest_group.unwrap_or(DEFAULT_BATCH),
+            max_group_size: settings.max_group_size.unwrap_or(DEFAULT_BATCH),
             follows_lanes: false,
         }
     }
@@ -54,7 +54,7 @@ impl Capacity {
             Self {
                 grouping: Grouping::Transaction,
                 places: settings.concurrency.unwrap_or(connections),
-                largest_group: settings.largest_group.unwrap_or(DEFAULT_GROUP),
+                max_group_size: settings.max_group_size.unwrap_or(DEFAULT_GROUP),
                 follows_lanes: true,
             }
         };

@@ -53,7 +53,7 @@ impl Lanes {
         let mut hasher = DefaultHasher::new();
         let origin = &delivery.origin;
         match &self.0 {
-            By::RecordKey => delivery.envelope.key.as_ref()?.hash(&mut hasher),
+            By::RecordKey => delivery.envelope.record_key.as_ref()?.hash(&mut hasher),
             By::Value(ordering_key) => ordering_key.read(delivery).ok()?.hash(&mut hasher),
             By::Partition => (origin.broker, &origin.name, origin.partition).hash(&mut hasher),
             By::Nothing => return None,

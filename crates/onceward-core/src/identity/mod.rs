@@ -179,7 +179,7 @@ impl Place {
                     .collect());
             }
             Self::Spring(name) => return Ok(presets::spring_values(envelope, name)),
-            Self::RecordKey => envelope.key.clone(),
+            Self::RecordKey => envelope.record_key.clone(),
             Self::MessageId => envelope.message_id.clone(),
             Self::Position => (origin.partition.zip(origin.offset))
                 .map(|(partition, offset)| format!("{}/{partition}/{offset}", origin.name).into()),

@@ -87,7 +87,7 @@ fn an_unusable_id_is_refused_with_its_cause() {
 #[test]
 fn every_place_yields_its_id() {
     let mut envelope =
-        Envelope::new("abc").with_key("k").with_message_id("m").with_header("h", "v");
+        Envelope::new("abc").with_record_key("k").with_message_id("m").with_header("h", "v");
     envelope.headers.push(Header::new("n", HeaderValue::Integer(-7)));
     for (id, expected) in [
         (Id::header("h"), "v"),

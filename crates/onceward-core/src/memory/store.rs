@@ -11,7 +11,8 @@ use crate::{Error, Key};
 /// A dedup store that forgets everything when the process ends. Clones share their records.
 #[derive(Clone, Debug)]
 pub struct MemoryStore {
-    records: Arc<Mutex<HashMap<Key, Record>>>,
+    /// Boxed, so that a growing table moves little.
+    records: Arc<Mutex<HashMap<Key, Box<Record>>>>,
     epoch: Instant,
 }
 
@@ -23,7 +24,8 @@ impl MemoryStore {
 
     /// What is known about a key.
     pub fn record(&self, key: &Key) -> Option<Record> {
-        lock(&self.records).get(key).filter(|record| record.expires_at > self.now()).cloned()
+        let record = lock(&self.records).get(key).map(Box::as_ref).cloned();
+        record.filter(|record| record.expires_at > self.now())
     }
 
     /// Forgets a key, so that its next delivery runs as new.

@@ -38,7 +38,7 @@ const WIND_UP: Duration = Duration::from_secs(2);
 pub(crate) struct Parts {
     pub(crate) settings: Arc<Settings>,
     pub(crate) sources: Vec<(Box<dyn MessageSource>, Id)>,
-    pub(crate) longest_hold: Option<Duration>,
+    pub(crate) max_hold: Option<Duration>,
     pub(crate) guarantee: Arc<dyn Guarantee>,
     pub(crate) ledger: Option<(Ledger, BoxFuture<'static, ()>)>,
     pub(crate) status: watch::Sender<Status>,
@@ -69,7 +69,7 @@ struct Pipeline {
 }
 
 pub(crate) async fn run(parts: Parts, shutdown: impl Future<Output = ()>) -> Result<(), Error> {
-    let Parts { settings, sources, longest_hold, guarantee, ledger, status, pauses } = parts;
+    let Parts { settings, sources, max_hold, guarantee, ledger, status, pauses } = parts;
     let (ledger, ledger_service) = ledger.unzip();
     let mut shutdown = pin!(shutdown);
     let links = tokio::select! {
@@ -83,7 +83,7 @@ pub(crate) async fn run(parts: Parts, shutdown: impl Future<Output = ()>) -> Res
     let capacity = guarantee.capacity(&settings);
     let (reports, early) = mpsc::unbounded_channel();
     let mut pipeline = Pipeline {
-        scheduler: Scheduler::new(settings.clone(), capacity, longest_hold, Owner::random().0, now),
+        scheduler: Scheduler::new(settings.clone(), capacity, max_hold, Owner::random().0, now),
         tasks: JoinSet::new(),
         grouping: capacity.grouping,
         shift: Shift { cancel: CancellationToken::new(), early: reports },
@@ -141,8 +141,8 @@ impl Pipeline {
 
     async fn shut_down(mut self) -> Result<(), Error> {
         self.is_draining = true;
-        let wind_up = WIND_UP.min(self.settings.drain / 4);
-        let cut_off = Instant::now() + self.settings.drain - wind_up;
+        let wind_up = WIND_UP.min(self.settings.drain_timeout / 4);
+        let cut_off = Instant::now() + self.settings.drain_timeout - wind_up;
         let is_idle: fn(&Self) -> bool = |pipeline| pipeline.tasks.is_empty();
         if timeout_at(cut_off, self.work_until(is_idle)).await.is_err() {
             tracing::warn!(running = self.scheduler.running(), "the drain time is up; cancelling");
@@ -315,7 +315,7 @@ async fn with_thread_time<R>(mut work: BoxFuture<'_, R>) -> (R, Duration) {
 }
 
 /// Handlers' panics are caught where they happen, so one that ends a task is a bug to pass on.
-fn resume_panic<T: Default>(result: Result<T, JoinError>) -> T {
+pub(crate) fn resume_panic<T: Default>(result: Result<T, JoinError>) -> T {
     match result.map_err(JoinError::try_into_panic) {
         Ok(value) => value,
         Err(Ok(panic)) => std::panic::resume_unwind(panic),

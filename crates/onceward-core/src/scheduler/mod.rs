@@ -8,7 +8,6 @@ mod group_size;
 mod queue;
 mod start;
 mod status;
-mod width;
 
 use std::cmp::Reverse;
 use std::collections::{BinaryHeap, VecDeque};
@@ -23,10 +22,9 @@ pub(crate) use self::buffers::Load;
 use self::gates::Gates;
 use self::group_size::GroupSize;
 use self::queue::Queue;
-use self::width::Width;
 use crate::consumer::Settings;
 use crate::dead_letter::Parking;
-use crate::guarantee::{Capacity, Grouping, Job, Outcome, Outcomes, Report};
+use crate::guarantee::{Capacity, Job, Outcome, Outcomes, Report};
 use crate::message::Arrival;
 use crate::source::{Receipt, Room};
 use crate::store::Owner;
@@ -83,7 +81,7 @@ struct Notes {
     /// Kept only after a store outage, when a claim may have gone through unanswered.
     owner: Option<Owner>,
     contentions: u8,
-    largest_group: Option<usize>,
+    max_group_size: Option<usize>,
     alone: bool,
     /// How often the dependency had recovered when this message first reported it down.
     reported_down: Option<u32>,
@@ -100,9 +98,7 @@ pub(crate) struct Scheduler {
     queue: Queue,
     buffers: Buffers,
     gates: Gates,
-    width: Width,
-    /// Side by side, and one at a time.
-    group_sizes: [GroupSize; 2],
+    group_size: GroupSize,
     timers: BinaryHeap<Reverse<(Instant, Ticket)>>,
     actions: VecDeque<Action>,
     counts: Counts,
@@ -121,17 +117,16 @@ impl Scheduler {
     pub(crate) fn new(
         settings: Arc<Settings>,
         capacity: Capacity,
-        longest_hold: Option<Duration>,
+        max_hold: Option<Duration>,
         first_owner: u64,
         now: Instant,
     ) -> Self {
         Self {
-            longest_delay: longest_hold.map_or(Duration::MAX, |hold| hold / settings.max_attempts),
+            longest_delay: max_hold.map_or(Duration::MAX, |hold| hold / settings.max_attempts),
             queue: Queue::new(settings.deduplicates),
             buffers: Buffers::new(settings.buffer),
             gates: Gates::new(settings.brake),
-            width: Width::new(now),
-            group_sizes: [GroupSize::new(capacity), GroupSize::new(capacity)],
+            group_size: GroupSize::new(capacity),
             timers: BinaryHeap::new(),
             actions: VecDeque::new(),
             counts: Counts::default(),
@@ -177,18 +172,10 @@ impl Scheduler {
     pub(crate) fn ran(&mut self, report: Report, now: Instant) {
         self.groups_running -= 1;
         self.is_running_alone = false;
-        let outcomes = || report.outcomes.iter().map(|(_, outcome)| outcome);
-        let is_contended = outcomes().any(|outcome| matches!(outcome, Outcome::Contended));
-        let size = &mut self.group_sizes[usize::from(self.width.ran_narrow())];
-        if is_contended {
-            size.contended(now);
+        if report.outcomes.iter().any(|(_, outcome)| matches!(outcome, Outcome::Contended)) {
+            self.group_size.contended(report.outcomes.len(), now);
         } else if let Some(time_each) = report.time_each {
-            size.went_through(time_each, now);
-        }
-        if self.capacity.grouping == Grouping::Transaction {
-            let finished = outcomes()
-                .filter(|outcome| matches!(outcome, Outcome::Applied | Outcome::Duplicate));
-            self.width.group_ended(finished.count(), is_contended, self.groups_running, now);
+            self.group_size.went_through(report.outcomes.len(), time_each, now);
         }
         self.concluded(report.outcomes, now);
     }
@@ -239,7 +226,6 @@ impl Scheduler {
         }
         if now >= self.next_housekeeping {
             self.next_housekeeping = now + HOUSEKEEPING;
-            self.width.widen_if_stuck(now);
             let starving = self.queue.ready_count() == 0 && self.free_places() > 0;
             let changes = self.buffers.rebalance(self.queue.slots(), starving, now);
             self.actions
@@ -295,17 +281,17 @@ impl Scheduler {
                 self.offer(ticket);
             }
             Outcome::Contended | Outcome::Regroup => {
-                notes.largest_group = Some(group.div_ceil(2));
+                notes.max_group_size = Some(group.div_ceil(2));
                 self.offer(ticket);
             }
             Outcome::Separate => {
-                notes.largest_group = Some(1);
+                notes.max_group_size = Some(1);
                 self.offer(ticket);
             }
 
             Outcome::Retry { attempts, delay } => {
                 notes.attempts = attempts;
-                notes.largest_group = Some(1);
+                notes.max_group_size = Some(1);
                 self.counts.retried += 1;
                 let asked = delay.map(|delay| delay.min(self.longest_delay));
                 self.rest(ticket, now + asked.unwrap_or(self.settings.backoff.delay(attempts)));
@@ -357,7 +343,7 @@ impl Scheduler {
     fn await_replay(&mut self, ticket: Ticket, now: Instant) {
         self.queue.release_key(ticket);
         self.queue[ticket].notes =
-            Notes { largest_group: Some(1), awaits_replay: true, ..Notes::default() };
+            Notes { max_group_size: Some(1), awaits_replay: true, ..Notes::default() };
         self.rest(ticket, now + STOPPED_LANE_POLL);
     }
 

@@ -9,9 +9,10 @@ use crate::guarantee::{Grouping, Job, Outcome};
 use crate::source::Redelivery;
 use crate::store::Owner;
 
-/// After a crash a log's next reader resumes near the message that caused it, so watching this
-/// many new messages of each stream is enough to find that message.
-const WATCHED_AFTER_ASSIGNMENT: usize = 256;
+/// After a crash a log's next reader resumes near the message that caused it, and nearer after each
+/// further one. So it is enough to watch the first new messages, which costs writes.
+const WATCHED_AFTER_START: u64 = 256;
+const WATCHED_AFTER_ASSIGNMENT: usize = 16;
 
 impl Scheduler {
     /// Starts all that may start now.
@@ -34,7 +35,7 @@ impl Scheduler {
                 self.conclude(ticket, Outcome::Park(parking), 1, now);
                 continue;
             }
-            let size = self.group_sizes[usize::from(self.width.is_narrow())].get();
+            let size = self.group_size.get();
             let group = self.take_group(if passage == Passage::Open { size } else { 1 });
             self.is_running_alone = alone;
             self.groups_running += 1;
@@ -49,7 +50,6 @@ impl Scheduler {
     pub(super) fn free_places(&self) -> usize {
         match self.capacity.grouping {
             Grouping::Wave => self.capacity.places - self.messages_running,
-            _ if self.width.is_narrow() => usize::from(self.groups_running == 0),
             _ => self.capacity.places - self.groups_running,
         }
     }
@@ -66,20 +66,20 @@ impl Scheduler {
         let mut group = Vec::with_capacity(lanes);
         while group.len() < lanes.min(size)
             && let Some(head) = self.queue.next_ready()
-            && largest_group(&self.queue[head]) > group.len()
+            && max_group_size(&self.queue[head]) > group.len()
         {
             self.queue.take_ready();
-            size = size.min(largest_group(&self.queue[head]));
+            size = size.min(max_group_size(&self.queue[head]));
             group.push(head);
         }
         let has_room = self.capacity.follows_lanes && group.len() < size;
         let mut heads = if has_room { group.clone() } else { Vec::new() };
         for distance in 1.. {
             heads.retain(|&head| {
-                let fits = |slot: &Slot| group.len() < size.min(largest_group(slot));
+                let fits = |slot: &Slot| group.len() < size.min(max_group_size(slot));
                 let follower = self.queue.take_follower(head, distance, fits);
                 if let Some(follower) = follower {
-                    size = size.min(largest_group(&self.queue[follower]));
+                    size = size.min(max_group_size(&self.queue[follower]));
                     group.push(follower);
                 }
                 follower.is_some()
@@ -104,7 +104,8 @@ impl Scheduler {
             watched: match slot.arrival.delivery.redelivery {
                 Redelivery::Yes => true,
                 Redelivery::Possibly => {
-                    self.buffers.stream(slot.stream).applied < WATCHED_AFTER_ASSIGNMENT
+                    self.counts.applied < WATCHED_AFTER_START
+                        || self.buffers.stream(slot.stream).applied < WATCHED_AFTER_ASSIGNMENT
                 }
                 Redelivery::No => false,
             },
@@ -114,10 +115,10 @@ impl Scheduler {
     }
 }
 
-fn largest_group(slot: &Slot) -> usize {
+fn max_group_size(slot: &Slot) -> usize {
     match &slot.arrival.identity {
         Err(_) => 0,
         Ok(_) if slot.notes.alone => 1,
-        Ok(_) => slot.notes.largest_group.unwrap_or(usize::MAX),
+        Ok(_) => slot.notes.max_group_size.unwrap_or(usize::MAX),
     }
 }

@@ -15,12 +15,12 @@ use crate::{Error, Key};
 ///
 /// ```
 /// use onceward_core::memory::MemoryStore;
-/// use onceward_core::store::Cached;
+/// use onceward_core::store::CachedStore;
 ///
-/// let store = Cached::new(MemoryStore::new(), 100_000);
+/// let store = CachedStore::new(MemoryStore::new(), 100_000);
 /// ```
 #[derive(Clone)]
-pub struct Cached<S> {
+pub struct CachedStore<S> {
     store: S,
     done: Cache<Key, Done>,
 }
@@ -31,7 +31,7 @@ struct Done {
     fingerprint: Option<Fingerprint>,
 }
 
-impl<S> Cached<S> {
+impl<S> CachedStore<S> {
     /// Keeps at most `capacity` keys in front of `store`.
     pub fn new(store: S, capacity: u64) -> Self {
         let done = Cache::builder()
@@ -50,7 +50,7 @@ impl<S> Cached<S> {
 
 #[async_trait]
 #[deny(clippy::missing_trait_methods)]
-impl<S: DedupStore> DedupStore for Cached<S> {
+impl<S: DedupStore> DedupStore for CachedStore<S> {
     async fn open(&self) -> Result<(), Error> {
         self.store.open().await
     }
@@ -92,9 +92,9 @@ impl<S: DedupStore> DedupStore for Cached<S> {
     }
 }
 
-impl<S: fmt::Debug> fmt::Debug for Cached<S> {
+impl<S: fmt::Debug> fmt::Debug for CachedStore<S> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_tuple("Cached").field(&self.store).finish()
+        f.debug_tuple("CachedStore").field(&self.store).finish()
     }
 }
 
@@ -115,7 +115,7 @@ mod tests {
     #[tokio::test(start_paused = true)]
     async fn only_done_is_answered_without_the_store_and_only_until_it_expires() {
         let store = MemoryStore::new();
-        let cached = Cached::new(store.clone(), 10);
+        let cached = CachedStore::new(store.clone(), 10);
         cached
             .update(&[claim(1).update(Change::Complete), claim(2).update(Change::Park)])
             .await
@@ -136,7 +136,7 @@ mod tests {
 
     #[tokio::test]
     async fn it_keeps_no_more_than_its_capacity() {
-        let cached = Cached::new(MemoryStore::new(), 100);
+        let cached = CachedStore::new(MemoryStore::new(), 100);
         cached
             .update(&(0..1_000).map(|id| claim(id).update(Change::Complete)).collect::<Vec<_>>())
             .await

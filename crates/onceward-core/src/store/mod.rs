@@ -16,7 +16,7 @@ use async_trait::async_trait;
 use serde::{Deserialize, Serialize};
 
 #[cfg(feature = "cache")]
-pub use self::cached::Cached;
+pub use self::cached::CachedStore;
 pub use self::record::{Record, State};
 pub use self::transactional::{Admission, Entry, Fault, Terms, TransactionalStore};
 use crate::{Error, Key};

@@ -12,7 +12,7 @@ pub enum State {
     #[default]
     Open,
     /// An owner claimed it and has not reported back. Its lease may have run out.
-    Held,
+    Claimed,
     /// It has had its effect.
     Done,
     /// It is among the dead letters.
@@ -53,16 +53,16 @@ impl Record {
     pub fn claim(&mut self, claim: &Claim, now: u64) -> Claimed {
         self.forget_if_expired(now);
         let owner = Some(claim.owner);
-        let is_repeat = self.state == State::Held && self.owner == owner;
+        let is_repeat = self.state == State::Claimed && self.owner == owner;
         let is_new_round = claim.round > self.tally.round;
         let fingerprints = self.fingerprint.as_deref().zip(claim.fingerprint.as_deref());
         match self.state {
             _ if fingerprints.is_some_and(|(known, new)| known != new) => return Claimed::Conflict,
             State::Done => return Claimed::Done,
             State::Parked if !is_new_round => return Claimed::Parked(self.tally.clone()),
-            State::Held if is_repeat => {}
-            State::Held if self.lease_until > now => return Claimed::Busy,
-            State::Held => self.count_interruption(),
+            State::Claimed if is_repeat => {}
+            State::Claimed if self.lease_until > now => return Claimed::Busy,
+            State::Claimed => self.count_interruption(),
             State::Open | State::Parked => {}
         }
         if is_new_round {
@@ -90,19 +90,19 @@ impl Record {
         match (change, self.state) {
             (Change::Park, State::Done) => return false,
             (Change::Park, _) if self.tally.round > claim.round => return false,
-            (Change::Park, State::Held) if self.lease_until > now => return false,
+            (Change::Park, State::Claimed) if self.lease_until > now => return false,
             (Change::Park, state) => {
-                self.tally.outcome_unknown |= state == State::Held && !is_owner;
+                self.tally.outcome_unknown |= state == State::Claimed && !is_owner;
                 self.state = State::Parked;
             }
             _ if !is_owner => return false,
             (Change::Release { .. } | Change::Doubt, State::Open) => return true,
             (Change::Complete, _) => self.state = State::Done,
-            (Change::Renew, State::Held) => {
+            (Change::Renew, State::Claimed) => {
                 self.take(claim, now);
                 return true;
             }
-            (Change::Release { failure, outcome_unknown }, State::Held) => {
+            (Change::Release { failure, outcome_unknown }, State::Claimed) => {
                 self.state = State::Open;
                 self.tally.outcome_unknown |= outcome_unknown;
                 if failure.is_some() {
@@ -112,7 +112,7 @@ impl Record {
                     self.count_cut_off();
                 }
             }
-            (Change::Doubt, State::Held) => {
+            (Change::Doubt, State::Claimed) => {
                 self.state = State::Open;
                 self.tally.outcome_unknown = true;
             }
@@ -139,7 +139,7 @@ impl Record {
     }
 
     fn take(&mut self, claim: &Claim, now: u64) {
-        self.state = State::Held;
+        self.state = State::Claimed;
         self.owner = Some(claim.owner);
         self.alone = claim.alone;
         self.lease_until = after(now, claim.lease);

@@ -76,6 +76,14 @@ impl Metrics {
             counter("onceward_lost_leases_total", own(), "Attempts whose lease ended"),
             |counts| counts.lost_leases,
         ));
+        counts.push((
+            counter(
+                "onceward_older_than_retention_total",
+                own(),
+                "Deliveries sent longer ago than their retention",
+            ),
+            |counts| counts.older_than_retention,
+        ));
         Self {
             redeliveries: counter(
                 "onceward_redeliveries_total",

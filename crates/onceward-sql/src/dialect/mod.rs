@@ -12,8 +12,10 @@ mod postgres;
 #[cfg(feature = "sqlite")]
 mod sqlite;
 
+use std::collections::HashMap;
 use std::time::Duration;
 
+use onceward_core::store::{Admission, Entry};
 use sqlx::error::DatabaseError;
 
 use self::driver::Driver;
@@ -34,8 +36,15 @@ pub trait Dialect: Driver {
     /// Whether a prepared statement keeps its plan as its tables grow.
     const CACHES_PLANS: bool = false;
 
-    /// Opens a handler's transaction, which gives up on a lock after `lock_timeout`.
-    fn begin(lock_timeout: Duration, longest_step: Duration) -> String;
+    /// Opens a handler's transaction. The limits hold from here, or from [`Self::insert_inbox`].
+    fn begin(limits: Limits) -> String;
+
+    /// Inserts the entries, which are in key order. It answers `None` where a row exists already.
+    fn insert_inbox(
+        conn: &mut Self::Connection,
+        entries: &[&Entry],
+        limits: Limits,
+    ) -> impl Future<Output = sqlx::Result<Vec<Option<Admission>>>> + Send;
 
     fn trouble(error: &dyn DatabaseError) -> Option<Trouble>;
 
@@ -53,6 +62,19 @@ pub trait Dialect: Driver {
 
     /// Where the database is, without its password.
     fn address(options: &<Self::Connection as sqlx::Connection>::Options) -> String;
+}
+
+/// How long a transaction waits for a lock, and how long the server lets one of its steps take.
+#[derive(Clone, Copy, Debug)]
+pub struct Limits {
+    pub lock: Duration,
+    pub step: Duration,
+}
+
+impl Limits {
+    /// For a transaction in which no handler runs.
+    pub(crate) const OWN: Self =
+        Self { lock: Duration::from_secs(5), step: Duration::from_secs(10) };
 }
 
 /// The errors that are no handler's fault.
@@ -83,9 +105,6 @@ pub struct Statements {
     /// Undoes what a handler's transaction has set for the whole session.
     pub restore: Option<&'static str>,
 
-    /// Takes `[key, fingerprint, retention]`s, in key order. Gives the keys that it inserted, with
-    /// 1 if there is a claim record.
-    pub insert_inbox: Steps,
     /// Takes keys. Gives those that have not expired, with their fingerprints.
     pub read_inbox: &'static str,
     /// Takes keys, and deletes those that have expired.
@@ -126,6 +145,31 @@ pub struct Statements {
     pub quote: char,
     pub placeholder: &'static str,
     pub text_type: &'static str,
+}
+
+/// The steps take `[key, fingerprint, retention]`s. They give the keys that they inserted, with 1 if
+/// there is a claim record.
+#[cfg(any(feature = "mysql", feature = "sqlite"))]
+async fn insert_as_json<DB: Database>(
+    conn: &mut DB::Connection,
+    steps: Steps,
+    entries: &[&Entry],
+) -> sqlx::Result<Vec<Option<Admission>>> {
+    let rows = array(entries.iter().map(|entry| {
+        (entry.key.as_str(), entry.fingerprint.as_deref(), entry.retention.as_millis())
+    }));
+    let inserted = run_steps::<DB>(conn, steps, rows).await?;
+    Ok(admissions(entries, inserted.iter().map(|(key, _, records)| (&**key, *records > 0))))
+}
+
+/// Takes the inserted keys, each with whether it has a claim record.
+fn admissions<'a>(
+    entries: &[&Entry],
+    inserted: impl Iterator<Item = (&'a str, bool)>,
+) -> Vec<Option<Admission>> {
+    let inserted: HashMap<_, _> = inserted.collect();
+    let admission = |is_tried: &bool| if *is_tried { Admission::Tried } else { Admission::New };
+    entries.iter().map(|entry| inserted.get(entry.key.as_str()).map(admission)).collect()
 }
 
 #[cfg(any(feature = "mysql", feature = "postgres"))]

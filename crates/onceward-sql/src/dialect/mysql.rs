@@ -1,11 +1,9 @@
-use std::time::Duration;
-
-use onceward_core::store::Owner;
+use onceward_core::store::{Admission, Entry, Owner};
 use sqlx::MySql;
 use sqlx::error::DatabaseError;
 use sqlx::mysql::{MySqlConnectOptions, MySqlDatabaseError};
 
-use super::{Dialect, Statements, Trouble, address};
+use super::{Dialect, Limits, Statements, Trouble, address, insert_as_json};
 
 driver!(MySql);
 
@@ -35,20 +33,6 @@ impl Dialect for MySql {
         begin: "SET TRANSACTION ISOLATION LEVEL READ COMMITTED; BEGIN",
         restore: Some("SET innodb_lock_wait_timeout = @onceward_lock, wait_timeout = @onceward_idle"),
 
-        insert_inbox: (
-            Some(sql!(
-                "INSERT INTO onceward_inbox (dedup_key, fingerprint, writer, expires_at)
-                SELECT k, digest, @onceward_writer, retention +" NOW
-                "FROM JSON_TABLE(?, '$[*]' COLUMNS (k VARBINARY(1400) PATH '$[0]',
-                    digest VARCHAR(64) PATH '$[1]', retention BIGINT PATH '$[2]')) AS entry
-                ON DUPLICATE KEY UPDATE writer = onceward_inbox.writer"
-            )),
-            "SELECT CAST(k AS CHAR), NULL, CAST(claim.dedup_key IS NOT NULL AS SIGNED)
-            FROM JSON_TABLE(?, '$[*]' COLUMNS (k VARBINARY(1400) PATH '$[0]')) AS entry
-            STRAIGHT_JOIN onceward_inbox AS inbox FORCE INDEX (PRIMARY) ON inbox.dedup_key = k
-            LEFT JOIN onceward_claims AS claim FORCE INDEX (PRIMARY) ON claim.dedup_key = k
-            WHERE writer = @onceward_writer",
-        ),
         read_inbox: sql!(
             "SELECT CAST(k AS CHAR), fingerprint, 0 FROM" KEYS
             "STRAIGHT_JOIN onceward_inbox FORCE INDEX (PRIMARY) ON dedup_key = k
@@ -121,14 +105,36 @@ impl Dialect for MySql {
     };
 
     /// InnoDB counts in whole seconds, but finds a deadlock at once.
-    fn begin(lock_timeout: Duration, longest_step: Duration) -> String {
-        let (lock, idle) = (lock_timeout.as_secs().max(1), longest_step.as_secs().min(2_000_000));
+    fn begin(limits: Limits) -> String {
+        let (lock, idle) = (limits.lock.as_secs().max(1), limits.step.as_secs().min(2_000_000));
         format!(
             "SET @onceward_lock = @@innodb_lock_wait_timeout, @onceward_idle = @@wait_timeout, \
              @onceward_writer = {}, @@innodb_lock_wait_timeout = {lock}, @@wait_timeout = {idle}; \
              BEGIN; SAVEPOINT onceward",
             Owner::random().0
         )
+    }
+
+    async fn insert_inbox(
+        conn: &mut Self::Connection,
+        entries: &[&Entry],
+        _: Limits,
+    ) -> sqlx::Result<Vec<Option<Admission>>> {
+        let steps = (
+            Some(sql!(
+                "INSERT INTO onceward_inbox (dedup_key, fingerprint, writer, expires_at)
+                SELECT k, digest, @onceward_writer, retention +" NOW
+                "FROM JSON_TABLE(?, '$[*]' COLUMNS (k VARBINARY(1400) PATH '$[0]',
+                    digest VARCHAR(64) PATH '$[1]', retention BIGINT PATH '$[2]')) AS entry
+                ON DUPLICATE KEY UPDATE writer = onceward_inbox.writer"
+            )),
+            "SELECT CAST(k AS CHAR), NULL, CAST(claim.dedup_key IS NOT NULL AS SIGNED)
+            FROM JSON_TABLE(?, '$[*]' COLUMNS (k VARBINARY(1400) PATH '$[0]')) AS entry
+            STRAIGHT_JOIN onceward_inbox AS inbox FORCE INDEX (PRIMARY) ON inbox.dedup_key = k
+            LEFT JOIN onceward_claims AS claim FORCE INDEX (PRIMARY) ON claim.dedup_key = k
+            WHERE writer = @onceward_writer",
+        );
+        insert_as_json::<Self>(conn, steps, entries).await
     }
 
     fn trouble(error: &dyn DatabaseError) -> Option<Trouble> {

@@ -1,12 +1,24 @@
 use std::time::Duration;
 
+use onceward_core::store::{Admission, Entry};
 use sqlx::error::DatabaseError;
 use sqlx::postgres::{PgConnectOptions, PgListener, PgPoolOptions};
 use sqlx::{PgPool, Postgres};
 
-use super::{Dialect, Statements, Trouble, address};
+use super::{Dialect, Limits, Statements, Trouble, address, admissions};
 
 driver!(Postgres);
+
+/// It sets the limits before its first row, which is cheaper than statements of their own. It gives the
+/// inserted keys, and whether each has a claim record.
+const INSERT_INBOX: &str = "INSERT INTO onceward_inbox AS inbox (dedup_key, fingerprint, expires_at)
+    SELECT key, digest, now() + seconds * interval '1 second'
+    FROM unnest($1::text[], $2::text[], $3::float8[]) AS entry (key, digest, seconds)
+    WHERE (SELECT set_config('onceward.open', 'on', true) || set_config('lock_timeout', $4, true)
+        || set_config('statement_timeout', $5, true)
+        || set_config('idle_in_transaction_session_timeout', $5, true)) IS NOT NULL
+    ON CONFLICT (dedup_key) DO NOTHING
+    RETURNING dedup_key, (SELECT true FROM onceward_claims WHERE dedup_key = inbox.dedup_key) IS NOT NULL";
 
 impl Dialect for Postgres {
     const HAS_ONE_WRITER: bool = false;
@@ -23,12 +35,6 @@ impl Dialect for Postgres {
 
         restore: None,
 
-        insert_inbox: (None, "INSERT INTO onceward_inbox AS inbox (dedup_key, fingerprint, expires_at)
-            SELECT entry->>0, entry->>1, now() + (entry->>2)::bigint * interval '1 millisecond'
-            FROM jsonb_array_elements($1::jsonb) AS entry
-            ON CONFLICT (dedup_key) DO NOTHING
-            RETURNING dedup_key, NULL::text,
-                (SELECT count(*) FROM onceward_claims WHERE dedup_key = inbox.dedup_key)"),
         read_inbox: "SELECT dedup_key, fingerprint, 0::bigint FROM onceward_inbox
             WHERE dedup_key = ANY(ARRAY(SELECT jsonb_array_elements_text($1::jsonb))) AND expires_at > now()",
         expire_inbox: "DELETE FROM onceward_inbox
@@ -98,14 +104,26 @@ impl Dialect for Postgres {
         }
     }
 
-    fn begin(lock_timeout: Duration, longest_step: Duration) -> String {
+    fn begin(_: Limits) -> String {
+        "BEGIN".to_owned()
+    }
+
+    async fn insert_inbox(
+        conn: &mut Self::Connection,
+        entries: &[&Entry],
+        limits: Limits,
+    ) -> sqlx::Result<Vec<Option<Admission>>> {
         // Zero would mean no limit.
-        let millis = |span: Duration| span.as_millis().clamp(1, i32::MAX as u128);
-        let (lock, step) = (millis(lock_timeout), millis(longest_step));
-        format!(
-            "BEGIN; SET LOCAL onceward.open = 'on'; SET LOCAL lock_timeout = {lock}; \
-             SET LOCAL statement_timeout = {step}; SET LOCAL idle_in_transaction_session_timeout = {step}"
-        )
+        let limit = |span: Duration| span.as_millis().clamp(1, i32::MAX as u128).to_string();
+        let inserted: Vec<(String, bool)> = sqlx::query_as(INSERT_INBOX)
+            .bind(Vec::from_iter(entries.iter().map(|entry| entry.key.as_str())))
+            .bind(Vec::from_iter(entries.iter().map(|entry| entry.fingerprint.as_deref())))
+            .bind(Vec::from_iter(entries.iter().map(|entry| entry.retention.as_secs_f64())))
+            .bind(limit(limits.lock))
+            .bind(limit(limits.step))
+            .fetch_all(conn)
+            .await?;
+        Ok(admissions(entries, inserted.iter().map(|(key, is_tried)| (&**key, *is_tried))))
     }
 
     fn trouble(error: &dyn DatabaseError) -> Option<Trouble> {

@@ -1,10 +1,10 @@
-use std::time::Duration;
+use onceward_core::store::{Admission, Entry};
 
 use sqlx::Sqlite;
 use sqlx::error::DatabaseError;
 use sqlx::sqlite::SqliteConnectOptions;
 
-use super::{Dialect, Statements, Trouble};
+use super::{Dialect, Limits, Statements, Trouble, insert_as_json};
 
 driver!(Sqlite);
 
@@ -27,14 +27,6 @@ impl Dialect for Sqlite {
         restore: None,
 
         // `WHERE true` keeps the parser from reading `ON CONFLICT` as a join.
-        insert_inbox: (None, with_now!(
-            "INSERT INTO onceward_inbox (dedup_key, fingerprint, expires_at)
-            SELECT value->>0, value->>1, (value->>2) +",
-            "FROM json_each(?) WHERE true
-            ON CONFLICT (dedup_key) DO NOTHING
-            RETURNING dedup_key, NULL,
-                (SELECT count(*) FROM onceward_claims AS claim WHERE claim.dedup_key = onceward_inbox.dedup_key)"
-        )),
         read_inbox: with_now!(
             "SELECT dedup_key, fingerprint, 0 FROM onceward_inbox WHERE +expires_at >",
             "AND dedup_key IN (SELECT value FROM json_each(?))"
@@ -91,8 +83,24 @@ impl Dialect for Sqlite {
     }
 
     /// A deferred transaction that reads and then writes can fail at once, whatever the busy time-out.
-    fn begin(_lock_timeout: Duration, _longest_step: Duration) -> String {
+    fn begin(_: Limits) -> String {
         "BEGIN IMMEDIATE; SAVEPOINT onceward".to_owned()
+    }
+
+    async fn insert_inbox(
+        conn: &mut Self::Connection,
+        entries: &[&Entry],
+        _: Limits,
+    ) -> sqlx::Result<Vec<Option<Admission>>> {
+        let steps = (None, with_now!(
+            "INSERT INTO onceward_inbox (dedup_key, fingerprint, expires_at)
+            SELECT value->>0, value->>1, (value->>2) +",
+            "FROM json_each(?) WHERE true
+            ON CONFLICT (dedup_key) DO NOTHING
+            RETURNING dedup_key, NULL,
+                (SELECT count(*) FROM onceward_claims AS claim WHERE claim.dedup_key = onceward_inbox.dedup_key)"
+        ));
+        insert_as_json::<Self>(conn, steps, entries).await
     }
 
     fn trouble(error: &dyn DatabaseError) -> Option<Trouble> {

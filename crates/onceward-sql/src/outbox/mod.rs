@@ -57,7 +57,7 @@ impl<DB: Database> Outbox<DB> {
 
     /// Sets the ids for messages that have none.
     #[must_use]
-    pub fn ids(self, ids: MessageIds) -> Self {
+    pub fn message_ids(self, ids: MessageIds) -> Self {
         Self { ids, ..self }
     }
 

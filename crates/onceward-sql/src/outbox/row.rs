@@ -25,7 +25,7 @@ pub(super) fn write(Outgoing { destination, envelope, .. }: Outgoing) -> OutboxR
     let lane = Sha256::new()
         .chain_update(&destination)
         .chain_update([0])
-        .chain_update(envelope.key.as_ref().unwrap_or(&id));
+        .chain_update(envelope.record_key.as_ref().unwrap_or(&id));
     let lane = hex::encode(&lane.finalize()[..8]);
     (
         0,
@@ -33,7 +33,7 @@ pub(super) fn write(Outgoing { destination, envelope, .. }: Outgoing) -> OutboxR
         destination,
         headers,
         id.into(),
-        envelope.key.map(Into::into),
+        envelope.record_key.map(Into::into),
         envelope.body.map(Into::into),
     )
 }
@@ -58,7 +58,7 @@ pub(super) fn read(
         Header::new(bytes(&name), value)
     };
     let mut envelope = Envelope::default().with_message_id(id);
-    (envelope.key, envelope.body) = (key.map(Into::into), body.map(Into::into));
+    (envelope.record_key, envelope.body) = (key.map(Into::into), body.map(Into::into));
     envelope.headers = headers.into_iter().map(header).collect();
     Ok(Pending { position, lane, message: Outgoing::new(destination, envelope) })
 }

@@ -67,7 +67,8 @@ struct Case<F> {
 
 fn message(number: u32) -> Envelope {
     let body = [&b"\xff\0 not text "[..], &number.to_be_bytes()].concat();
-    let envelope = Envelope::new(body).with_key("one-key").with_message_id(format!("m-{number}"));
+    let envelope =
+        Envelope::new(body).with_record_key("one-key").with_message_id(format!("m-{number}"));
     envelope.with_header("number", number.to_string())
 }
 
@@ -81,7 +82,7 @@ fn assert_whole(envelope: &Envelope, number: u32) {
     let parts = |envelope: &Envelope| {
         (
             envelope.body.clone(),
-            envelope.key.clone(),
+            envelope.record_key.clone(),
             envelope.message_id.clone(),
             envelope.header("number").cloned(),
         )

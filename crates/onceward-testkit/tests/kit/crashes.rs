@@ -95,7 +95,7 @@ async fn attempts_are_counted_across_restarts() {
     for guarantee in BOTH {
         let rig = Rig::with(guarantee, |consumer| consumer.backoff(2 * SECOND, 2 * SECOND));
         rig.send([task("a", json!({"act": "fail"}))]);
-        rig.until(|status| status.counts.retried == 2).await;
+        rig.wait_until(|status| status.counts.retried == 2).await;
         rig.crash();
         rig.settled().await;
         assert_eq!((rig.starts(), rig.attempts_of("a")), (2, vec![1, 2, 3, 4, 5]));
@@ -181,6 +181,6 @@ async fn a_handler_that_blocks_past_its_lease_spends_its_attempts() {
         })
     });
     harness.deliver_envelope(plain("a"));
-    harness.until(|status| status.counts.parked == 1).await;
+    harness.wait_until(|status| status.counts.parked == 1).await;
     assert!(harness.dead_letters()[0].error().contains("blocked its thread"));
 }

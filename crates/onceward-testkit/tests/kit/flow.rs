@@ -45,7 +45,7 @@ async fn a_failed_group_charges_nobody_else_and_with_grouping_off_reruns_nobody(
     type Setting = fn(ConsumerBuilder) -> ConsumerBuilder;
     let settings: [(Setting, bool); 2] = [
         (|consumer| consumer.max_attempts(1).concurrency(1), true),
-        (|consumer| consumer.max_attempts(1).concurrency(1).largest_group(1), false),
+        (|consumer| consumer.max_attempts(1).concurrency(1).max_group_size(1), false),
     ];
     for (setting, reruns) in settings {
         let rig = Rig::with(Guarantee::Transactional, setting);

@@ -26,7 +26,7 @@ async fn a_store_that_is_down_between_effect_and_completion_retries_only_the_com
     let rig = Rig::new(Guarantee::Leased);
     rig.fail_at(Step::BeforeMark);
     rig.send([plain("a")]);
-    rig.until(|status| status.problems == [Problem::StoreDown]).await;
+    rig.wait_until(|status| status.problems == [Problem::StoreDown]).await;
     rig.send([plain("b")]);
     rig.advance(600 * SECOND).await;
     assert_eq!((rig.effects(), rig.unsettled()), (vec!["a".to_owned()], 2));

@@ -72,7 +72,7 @@ async fn shutdown_keeps_its_deadline_when_the_store_and_the_broker_hang() {
     let consumer = Consumer::builder("test")
         .source(tap.on(queue.clone()))
         .id(Id::json("/id"))
-        .drain(5 * SECOND);
+        .drain_timeout(5 * SECOND);
     let consumer = consumer.leased(tap.on(MemoryStore::new()), async |_: Message<Task>| Ok(()));
     consumer.run_until(sleep(SECOND)).await.unwrap();
     assert!(start.elapsed() <= 6 * SECOND);

@@ -39,7 +39,7 @@ impl Shape {
             1 + number % 3
         );
         Envelope::new(format!("{start:x<width$}\"}}", width = self.bytes - 2))
-            .with_key(key)
+            .with_record_key(key)
             .with_message_id(id)
     }
 

@@ -66,7 +66,7 @@ enum Side {
 
 pub(crate) async fn kafka_and_redis(bench: &Bench) {
     let (long, short) =
-        (Shape::of(400_000).on(Broker::Kafka).await, Shape::of(30_000).on(Broker::Kafka).await);
+        (Shape::of(250_000).on(Broker::Kafka).await, Shape::of(15_000).on(Broker::Kafka).await);
     let run = async |side| {
         let redis = new_redis().await;
         let (url, topic) = (redis.url.clone(), |backlog: &Backlog| backlog.feed.name.clone());
@@ -103,7 +103,7 @@ pub(crate) async fn rabbitmq_and_redis(bench: &Bench) {
         let run = async |is_ours| {
             let (redis, backlog) = (
                 new_redis().await,
-                Shape::of(if is_ours { 60_000 } else { 20_000 }).on(broker).await,
+                Shape::of(if is_ours { 50_000 } else { 10_000 }).on(broker).await,
             );
             let (url, queue) = (redis.url.clone(), backlog.feed.name.clone());
             if is_ours {
@@ -123,7 +123,7 @@ pub(crate) async fn rabbitmq_and_redis(bench: &Bench) {
 }
 
 pub(crate) async fn kafka_and_memory(bench: &Bench) {
-    let backlog = Shape::of(1_000_000).on(Broker::Kafka).await;
+    let backlog = Shape::of(600_000).on(Broker::Kafka).await;
     let run = async |is_ours| {
         if is_ours {
             return onceward(&backlog, MemoryStore::new()).await;
@@ -143,7 +143,7 @@ pub(crate) async fn kafka_and_memory(bench: &Bench) {
 }
 
 pub(crate) async fn sleeping_in_lanes(bench: &Bench) {
-    let spread = Shape::of(300_000).on(Broker::Kafka).await;
+    let spread = Shape::of(150_000).on(Broker::Kafka).await;
     let lanes = Shape { keys: 1_000, partitions: 1, ..spread.shape }.on(Broker::Kafka).await;
     let run = async |sleeps| {
         let redis = new_redis().await;

@@ -13,11 +13,10 @@ mod replays;
 use std::path::PathBuf;
 
 use clap::{Parser, ValueEnum};
-use onceward_integration::servers;
 
 use crate::measure::Bench;
 
-/// Runs the benchmark on the servers of `make services`
+/// Runs the benchmark on the servers that `make bench` starts
 #[derive(Parser)]
 struct Flags {
     /// How often each side runs
@@ -54,9 +53,6 @@ async fn main() -> anyhow::Result<()> {
     if let Some(child) = child {
         return child.run().await;
     }
-    let _servers = servers::exclusive().await;
-    // It is in no row, and keeps a core busy while idle.
-    let _stopped = servers::Outage::of(&["rocketmq"]).await;
     let bench = &Bench::start(runs.into());
     for part in Part::value_variants().iter().filter(|part| only.is_empty() || only.contains(part))
     {
@@ -64,6 +60,7 @@ async fn main() -> anyhow::Result<()> {
             Part::Orders => {
                 let rates = orders::beside_all(bench).await;
                 chart.iter().try_for_each(|file| chart::draw(file, &rates))?;
+                orders::beside_groups(bench).await;
             }
             Part::SlowHandler => orders::with_a_slow_handler(bench).await,
             Part::TwoProcesses => orders::in_two_processes(bench).await,

@@ -49,6 +49,7 @@ pub(crate) enum Goal {
     TimesAtLeast(f64),
     TimesAtMost(f64),
     MoreAtMost(f64),
+    None,
 }
 
 pub(crate) struct Bench {
@@ -58,8 +59,8 @@ pub(crate) struct Bench {
 
 impl Bench {
     pub(crate) fn start(runs: usize) -> Self {
-        println!("| Work | Onceward | Beside | Its figure | Result | Goal | Met |");
-        println!("| --- | ---: | --- | ---: | ---: | ---: | --- |");
+        println!("| Work | Onceward | Beside | Its figure | Result | Goal |");
+        println!("| --- | ---: | --- | ---: | ---: | --- |");
         Self { runs, ticks_at_start: stolen_and_all_ticks() }
     }
 
@@ -89,15 +90,14 @@ impl Bench {
         let (is_met, result, goal) = match goal {
             Goal::TimesAtLeast(times) => (ratio.median() >= times, ratio, format!("≥ {times}×")),
             Goal::TimesAtMost(times) => (ratio.median() <= times, ratio, format!("≤ {times}×")),
+            Goal::None => (true, ratio, String::new()),
             Goal::MoreAtMost(more) => {
                 let difference = ours.combine(theirs, |ours, theirs| ours - theirs);
                 (difference.median() <= more, difference, format!("≤ +{more}"))
             }
         };
-        println!(
-            "| {work} | {ours} | {beside} | {theirs} | {result} | {goal} | {} |",
-            if is_met { "Yes" } else { "**No**" }
-        );
+        let verdict = if is_met { "" } else { ", **missed**" };
+        println!("| {work} | {ours} | {beside} | {theirs} | {result} | {goal}{verdict} |");
     }
 
     pub(crate) fn finish(&self) {

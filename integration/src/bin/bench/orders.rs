@@ -24,6 +24,7 @@ pub(crate) enum Side {
     OncewardBatch,
     EachAlone,
     Serial,
+    HandGroups,
     HandBatch,
     Peer,
 }
@@ -35,6 +36,7 @@ impl Side {
             Self::OncewardBatch => "Onceward, batch handler",
             Self::EachAlone => "A transaction a message",
             Self::Serial => "The serial loop",
+            Self::HandGroups => "Hand-written groups of 100",
             Self::HandBatch => "The hand-written batch",
             Self::Peer => "mq-bridge",
         }
@@ -53,6 +55,7 @@ impl Side {
             Self::Peer => ("mq-bridge-orders", format!("--kafka {KAFKA}")),
             Self::EachAlone => ("bench", "each-alone --connections 16".to_owned()),
             Self::Serial => ("bench", "each-alone --connections 1".to_owned()),
+            Self::HandGroups => ("bench", "in-groups --connections 16".to_owned()),
             Self::HandBatch => ("bench", "in-batches --connections 4".to_owned()),
         };
         let flags = format!(
@@ -83,7 +86,7 @@ pub(crate) async fn discard(books: Books) {
     books.execute("CHECKPOINT").await;
 }
 
-/// Orders a second, from the first effect to the last, with a process for each backlog.
+/// Orders a second, after a tenth of them as warm-up, with a process for each backlog.
 async fn drain(side: Side, name: &str, backlogs: &[&Backlog], books: &Books, flags: &str) -> f64 {
     let count = backlogs.iter().map(|backlog| backlog.shape.count).sum::<usize>() as i64;
     let start = async |(place, backlog): (usize, &&Backlog)| {
@@ -100,9 +103,10 @@ async fn drain(side: Side, name: &str, backlogs: &[&Backlog], books: &Books, fla
     assert_eq!((books.rows().await, books.distinct().await), (count, count), "{}", side.name());
     books.tell(&History::new()).await;
     let micros = books
-        .number("SELECT (extract(epoch FROM max(at) - min(at)) * 1e6)::bigint FROM order_events")
+        .number("SELECT (extract(epoch FROM max(at) - percentile_disc(0.1) WITHIN GROUP (ORDER BY at)) * 1e6)::bigint
+            FROM order_events")
         .await;
-    count as f64 * 1e6 / micros as f64
+    count as f64 * 0.9e6 / micros as f64
 }
 
 async fn rate(side: Side, backlogs: &[&Backlog], flags: &str) -> f64 {
@@ -120,19 +124,16 @@ pub(crate) async fn beside_all(bench: &Bench) -> Rates {
         [Side::Peer, Side::EachAlone, Side::Onceward, Side::HandBatch, Side::OncewardBatch];
     let mut rates = Vec::new();
     for (workload, products, times) in WORKLOADS {
-        let short = Shape { products, ..Shape::of(30_000) }.on(Broker::Kafka).await;
-        let long = Shape { products, ..Shape::of(150_000) }.on(Broker::Kafka).await;
+        let waiting = async |count| Shape { products, ..Shape::of(count) }.on(Broker::Kafka).await;
+        let (short, medium, long) =
+            (waiting(12_000).await, waiting(40_000).await, waiting(120_000).await);
         let run = async |side| {
-            rate(
-                side,
-                &[if matches!(side, Side::HandBatch | Side::OncewardBatch) {
-                    &long
-                } else {
-                    &short
-                }],
-                "",
-            )
-            .await
+            let backlog = match side {
+                Side::HandBatch | Side::OncewardBatch => &long,
+                Side::Onceward if times > 1.0 => &medium,
+                _ => &short,
+            };
+            rate(side, &[backlog], "").await
         };
         let mut results = bench.interleave(SIDES, run).await.into_iter();
         let sides = SIDES.map(|side| (side, results.next().unwrap()));
@@ -156,6 +157,14 @@ pub(crate) async fn beside_all(bench: &Bench) -> Rates {
         rates.push((workload, sides));
     }
     rates
+}
+
+/// What grouping can give at best, while the handler makes its own two round trips.
+pub(crate) async fn beside_groups(bench: &Bench) {
+    let backlog = Shape::of(40_000).on(Broker::Kafka).await;
+    let run = async |side| rate(side, &[&backlog], "").await;
+    let [ours, theirs] = bench.interleave([Side::Onceward, Side::HandGroups], run).await;
+    bench.row("Orders, spread", &ours, (Side::HandGroups.name(), &theirs), Goal::None);
 }
 
 async fn never_slower(bench: &Bench, work: &str, backlogs: &[&Backlog], flags: &str) {
@@ -183,7 +192,7 @@ pub(crate) async fn with_a_slow_handler(bench: &Bench) {
 /// Each has a topic of its own, as it would have partitions, so that no rebalance is timed.
 pub(crate) async fn in_two_processes(bench: &Bench) {
     for (workload, products, _) in WORKLOADS {
-        let half = Shape { products, ..Shape::of(12_000) };
+        let half = Shape { products, ..Shape::of(8_000) };
         let halves = [
             &half.on(Broker::Kafka).await,
             &Shape { first: half.numbers().end, ..half }.on(Broker::Kafka).await,
@@ -229,7 +238,7 @@ pub(crate) async fn on_a_large_inbox(bench: &Bench) {
 
     let first = std::cell::Cell::new(1);
     let run = async |is_large: bool| {
-        let backlog = Shape { first: first.get(), ..Shape::of(60_000) }.on(Broker::Kafka).await;
+        let backlog = Shape { first: first.get(), ..Shape::of(40_000) }.on(Broker::Kafka).await;
         first.set(backlog.shape.numbers().end);
         if !is_large {
             return rate(Side::Onceward, &[&backlog], "").await;

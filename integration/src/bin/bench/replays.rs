@@ -28,12 +28,12 @@ enum Store {
 
 pub(crate) async fn on_each_store(bench: &Bench) {
     for (store, name, count) in [
-        (Store::Postgres, "orders, PostgreSQL", 30_000),
-        (Store::MySql, "orders, MySQL", 10_000),
-        (Store::Sqlite, "orders, SQLite", 20_000),
+        (Store::Postgres, "orders, PostgreSQL", 20_000),
+        (Store::MySql, "orders, MySQL", 6_000),
+        (Store::Sqlite, "orders, SQLite", 10_000),
         (Store::SqlLeases, "empty handler, leased on PostgreSQL", 20_000),
-        (Store::Redis, "empty handler, Redis", 200_000),
-        (Store::Memory, "empty handler, memory", 400_000),
+        (Store::Redis, "empty handler, Redis", 100_000),
+        (Store::Memory, "empty handler, memory", 250_000),
     ] {
         let (backlog, first_times) =
             (Shape::of(count).on(Broker::Kafka).await, RefCell::new(Vec::new()));

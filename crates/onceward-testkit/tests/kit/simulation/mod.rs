@@ -83,7 +83,7 @@ async fn produce(world: &World) -> BTreeMap<String, Nature> {
         // A copy in another partition could overtake its lane, so only these travel.
         let travels = lane >= 8;
         if !travels {
-            envelope = envelope.with_key(lane.to_string());
+            envelope = envelope.with_record_key(lane.to_string());
         }
         world.history.record(&id, Fact::Sent { lane: (!travels).then(|| lane.to_string()) });
         world.broker.append(lane % PARTITIONS, envelope.clone());

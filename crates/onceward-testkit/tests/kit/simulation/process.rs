@@ -70,7 +70,7 @@ impl Process {
             .source(tap.on(world.broker.clone()))
             .id(Id::message_id())
             .lease(LEASE)
-            .drain(Duration::from_secs(2))
+            .drain_timeout(Duration::from_secs(2))
             .concurrency(fastrand::usize(1..10))
             .buffer(fastrand::usize(8..80), usize::MAX);
         match world.guarantee {

@@ -14,11 +14,14 @@ use sqlx::{Connection, PgConnection, Postgres};
 use tokio::sync::mpsc;
 
 const BATCH: usize = 500;
+const GROUP: usize = 100;
 
 #[derive(clap::Subcommand)]
 pub(crate) enum Loop {
     #[command(hide = true)]
     EachAlone(Flags),
+    #[command(hide = true)]
+    InGroups(Flags),
     #[command(hide = true)]
     InBatches(Flags),
 }
@@ -62,14 +65,15 @@ impl Order {
 impl Loop {
     /// Deals the orders out by key, to workers with a connection each.
     pub(crate) async fn run(self) -> anyhow::Result<()> {
-        let (Self::EachAlone(flags) | Self::InBatches(flags)) = &self;
+        let (Self::EachAlone(flags) | Self::InGroups(flags) | Self::InBatches(flags)) = &self;
         let (mut workers, delay) = (Vec::new(), Duration::from_millis(flags.handler_ms));
         for _ in 0..flags.connections {
             let (conn, (sender, orders)) =
                 (PgConnection::connect(&flags.database).await?, mpsc::channel(4 * BATCH));
             match self {
                 Self::EachAlone(_) => tokio::spawn(each_alone(conn, orders, delay)),
-                Self::InBatches(_) => tokio::spawn(in_batches(conn, orders)),
+                Self::InGroups(_) => tokio::spawn(together(conn, orders, false)),
+                Self::InBatches(_) => tokio::spawn(together(conn, orders, true)),
             };
             workers.push(sender);
         }
@@ -105,9 +109,14 @@ async fn each_alone(
     Ok(())
 }
 
-async fn in_batches(mut conn: PgConnection, mut orders: mpsc::Receiver<Order>) -> sqlx::Result<()> {
+/// Groups that are not set-based deadlock on shared rows, so they run only on the spread workload.
+async fn together(
+    mut conn: PgConnection,
+    mut orders: mpsc::Receiver<Order>,
+    is_set_based: bool,
+) -> sqlx::Result<()> {
     let mut batch = Vec::new();
-    while orders.recv_many(&mut batch, BATCH).await > 0 {
+    while orders.recv_many(&mut batch, if is_set_based { BATCH } else { GROUP }).await > 0 {
         let mut tx = conn.begin().await?;
         let mark = sqlx::query_scalar(
             "INSERT INTO processed (id) SELECT unnest($1::text[]) ON CONFLICT DO NOTHING RETURNING id",
@@ -118,7 +127,13 @@ async fn in_batches(mut conn: PgConnection, mut orders: mpsc::Receiver<Order>) -
         let events = Vec::from_iter(
             batch.iter().filter(|order| new.remove(&order.message_id)).map(Order::event),
         );
-        Postgres::record_all(&mut tx, &events).await?;
+        if is_set_based {
+            Postgres::record_all(&mut tx, &events).await?;
+        } else {
+            for event in events {
+                Postgres::record(&mut tx, event).await?;
+            }
+        }
         tx.commit().await?;
         batch.clear();
     }

@@ -1,0 +1,56 @@
+//! Hands a connection straight from one transaction to the next. Through the pool it would cost a
+//! round trip each way, as much as a small transaction's own statements.
+
+use std::sync::{Arc, Mutex, PoisonError, Weak};
+use std::time::Duration;
+
+use sqlx::pool::PoolConnection;
+use sqlx::{Database, Pool};
+use tokio::time::{Instant, sleep};
+
+/// How long a connection waits for the next transaction.
+const LINGER: Duration = Duration::from_millis(2);
+/// After this long it goes back regardless, so that the pool's other users get their turn.
+const TENURE: Duration = Duration::from_millis(50);
+
+/// A connection, and when it left the pool.
+#[derive(Debug)]
+pub(crate) struct Borrowed<DB: Database> {
+    pub(crate) conn: PoolConnection<DB>,
+    since: Instant,
+}
+
+type Place<DB> = Mutex<Option<Borrowed<DB>>>;
+
+#[derive(Debug)]
+pub(crate) struct Spares<DB: Database>(Mutex<Vec<Weak<Place<DB>>>>);
+
+impl<DB: Database> Spares<DB> {
+    pub(crate) fn new() -> Self {
+        Self(Mutex::default())
+    }
+
+    pub(crate) async fn take(&self, pool: &Pool<DB>) -> sqlx::Result<Borrowed<DB>> {
+        match self.latest() {
+            Some(spare) => Ok(spare),
+            None => Ok(Borrowed { conn: pool.acquire().await?, since: Instant::now() }),
+        }
+    }
+
+    pub(crate) fn offer(&self, borrowed: Borrowed<DB>) {
+        if borrowed.since.elapsed() < TENURE {
+            let place = Arc::new(Mutex::new(Some(borrowed)));
+            self.0.lock().unwrap_or_else(PoisonError::into_inner).push(Arc::downgrade(&place));
+            // The task owns it, since a connection must be dropped inside the runtime.
+            tokio::spawn(async move {
+                sleep(LINGER).await;
+                drop(place);
+            });
+        }
+    }
+
+    fn latest(&self) -> Option<Borrowed<DB>> {
+        let mut places = self.0.lock().unwrap_or_else(PoisonError::into_inner);
+        std::iter::from_fn(|| places.pop()).find_map(|place| place.upgrade()?.lock().ok()?.take())
+    }
+}
