@@ -1,11 +1,12 @@
 FILE ?= examples/orders.jsonl
 BENCH ?= --chart docs/performance.svg
+BASE ?= main
 SEEDS ?= 100000
 export FILE
 TARGET := $(or $(CARGO_TARGET_DIR),target)
 SERVICES := bash integration/services/services.sh
 
-.PHONY: help run test services services-stop services-remove simulate chaos bench lint
+.PHONY: help run test services services-stop services-remove simulate chaos bench lint release-check
 
 help: ## List the targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "%-16s %s\n", $$1, $$2 }' $(MAKEFILE_LIST)
@@ -38,6 +39,9 @@ bench: ## Measure against hand-written loops and a peer (BENCH='--only orders --
 	$(SERVICES) start kafka rabbitmq postgres mysql
 	$(SERVICES) stop rocketmq # It is in no row, and keeps a core busy while idle.
 	$(TARGET)/release/bench $(BENCH)
+
+release-check: ## Check the packages, and the API against a commit (BASE=main ONLY='api licences')
+	bash integration/release/check.sh '$(BASE)' $(ONLY)
 
 lint: ## Check formatting, lints, docs, scripts and the Compose file
 	cargo fmt --all --check

@@ -37,16 +37,34 @@ pub async fn eventually(what: &str, mut condition: impl AsyncFnMut() -> bool) {
 mod manual {
     #[doc = include_str!("../../README.md")]
     struct Readme;
-    #[doc = include_str!("../../docs/testing.md")]
-    struct Testing;
-    #[doc = include_str!("../../docs/identity.md")]
-    struct Identity;
-    #[doc = include_str!("../../docs/outbox.md")]
-    struct Outbox;
+    #[doc = include_str!("../../docs/architecture.md")]
+    struct Architecture;
+    #[doc = include_str!("../../docs/failures.md")]
+    struct Failures;
+    #[doc = include_str!("../../docs/formats.md")]
+    struct Formats;
+    #[doc = include_str!("../../docs/getting-started.md")]
+    struct GettingStarted;
+    #[doc = include_str!("../../docs/guarantees.md")]
+    struct Guarantees;
     #[doc = include_str!("../../docs/guards.md")]
     struct Guards;
+    #[doc = include_str!("../../docs/identity.md")]
+    struct Identity;
+    #[doc = include_str!("../../docs/kafka.md")]
+    struct Kafka;
     #[doc = include_str!("../../docs/operations.md")]
     struct Operations;
+    #[doc = include_str!("../../docs/outbox.md")]
+    struct Outbox;
     #[doc = include_str!("../../docs/performance.md")]
     struct Performance;
+    #[doc = include_str!("../../docs/rabbitmq.md")]
+    struct Rabbitmq;
+    #[doc = include_str!("../../docs/rocketmq.md")]
+    struct Rocketmq;
+    #[doc = include_str!("../../docs/stores.md")]
+    struct Stores;
+    #[doc = include_str!("../../docs/testing.md")]
+    struct Testing;
 }

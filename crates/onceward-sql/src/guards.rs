@@ -7,6 +7,7 @@ use crate::Database;
 
 /// What a guard found.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
 #[must_use = "stop the handler unless it is `Applied`, as `.proceed()?` does"]
 pub enum Guarded {
     /// The row has moved on. Do the rest of the work in the same transaction.

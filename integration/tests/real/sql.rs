@@ -8,8 +8,8 @@ use futures_util::future::join_all;
 use onceward::memory::MemorySource;
 use onceward::store::{Admission, DedupStore, Entry, Terms, TransactionalStore};
 use onceward::{
-    Consumer, ConsumerBuilder, HandlerError, Id, Inbox, Key, Lanes, Message, Problem, Reason,
-    SqlStore, TransactionalHandler, Tx,
+    Consumer, ConsumerBuilder, Envelope, HandlerError, Id, Inbox, Key, Lanes, Message, Problem,
+    Reason, SqlStore, TransactionalHandler, Tx,
 };
 use onceward_examples::books::open;
 use onceward_examples::orders::{Order, PlaceOrder};
@@ -224,6 +224,27 @@ async fn a_read_only_database_means_no_handler_call() {
     set_read_only(false).await;
     assert_eq!(harness.settled().await.counts.applied, 1);
     assert_eq!(books.progress().await, 1, "no earlier call drew a sequence number");
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_backlog_does_not_keep_the_pools_only_connection_from_the_service() {
+    let _servers = servers::shared().await;
+    let (books, queue) = (Books::on_postgres().await, MemorySource::new());
+    let (pool, refill) = (open::<Postgres>(&books.url, 1).await.unwrap(), queue.clone());
+    // Each message sends the next, so the backlog never ends.
+    let handler = async move |number: Message<u64>, _: &mut Tx<Postgres>| {
+        Ok(refill.push(Envelope::json(&(*number + 1))?))
+    };
+    queue.push(Envelope::new("0"));
+    let consumer = Consumer::builder("busy").source(queue).id(Id::content_hash());
+    let running = Running::start(
+        consumer.transactional(Inbox::new(pool.clone()), handler),
+        "busy".to_owned(),
+    );
+    running.until(|status| status.counts.applied >= 100).await;
+    for _ in 0..10 {
+        pool.execute("SELECT 1").await.expect("the service gets its turn");
+    }
 }
 
 #[tokio::test(flavor = "multi_thread")]

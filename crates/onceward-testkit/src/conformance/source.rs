@@ -25,7 +25,7 @@ pub trait SourceFixture: Send + Sync {
     async fn dead_letters(&self, count: usize) -> Vec<Envelope>;
 }
 
-/// What a source does beyond the minimum. The default claims everything.
+/// What a source does beyond the minimum. The default claims all of these; turn off what yours lacks.
 #[derive(Clone, Copy, Debug)]
 #[non_exhaustive]
 pub struct SourceCapabilities {

@@ -10,7 +10,7 @@ use super::{PATIENCE, fresh_name};
 const HOUR: Duration = Duration::from_hours(1);
 const BRIEF: Duration = Duration::from_millis(200);
 
-/// What a store does beyond the minimum. The default claims everything.
+/// What a store does beyond the minimum. The default claims all of these; turn off what yours lacks.
 #[derive(Clone, Copy, Debug)]
 #[non_exhaustive]
 pub struct StoreCapabilities {
