@@ -6,14 +6,28 @@ use uuid::Uuid;
 use crate::source::Delivery;
 use crate::{Envelope, Key};
 
+/// The names of a letter's own headers.
+#[doc(hidden)]
+pub mod header {
+    pub const VERSION: &str = "onceward-version";
+    pub const CONSUMER: &str = "onceward-consumer";
+    pub const KEY: &str = "onceward-key";
+    pub const REASON: &str = "onceward-reason";
+    pub const ERROR: &str = "onceward-error";
+    pub const ATTEMPTS: &str = "onceward-attempts";
+    pub const PARKED_AT: &str = "onceward-parked-at";
+    pub const ROUND: &str = "onceward-round";
+    pub const OUTCOME_UNKNOWN: &str = "onceward-outcome-unknown";
+    pub const LETTER: &str = "onceward-letter";
+    pub const BROKER: &str = "onceward-broker";
+    pub const ORIGIN: &str = "onceward-origin";
+    pub const PARTITION: &str = "onceward-partition";
+    pub const OFFSET: &str = "onceward-offset";
+}
+
 const PREFIX: &str = "onceward-";
-const CONSUMER: &str = "onceward-consumer";
-const KEY: &str = "onceward-key";
-pub(crate) const LETTER: &str = "onceward-letter";
-const ROUND: &str = "onceward-round";
-const OUTCOME_UNKNOWN: &str = "onceward-outcome-unknown";
-const ORIGIN: [&str; 4] =
-    ["onceward-broker", "onceward-origin", "onceward-partition", "onceward-offset"];
+const ORIGIN_HEADERS: [&str; 4] =
+    [header::BROKER, header::ORIGIN, header::PARTITION, header::OFFSET];
 
 /// Error text is cut to this many bytes, so that a letter always fits where its message did.
 const MAX_ERROR_BYTES: usize = 1024;
@@ -180,22 +194,22 @@ impl DeadLetter {
     pub fn headers(&self) -> Vec<(&'static str, String)> {
         let parked_at = self.parked_at.duration_since(UNIX_EPOCH).unwrap_or_default();
         let mut headers = vec![
-            ("onceward-version", "1".to_owned()),
-            (CONSUMER, self.consumer.clone()),
-            ("onceward-reason", self.reason().to_string()),
-            ("onceward-error", self.error().to_owned()),
-            ("onceward-attempts", self.attempts().to_string()),
-            ("onceward-parked-at", parked_at.as_millis().to_string()),
-            (ROUND, self.parking.round.saturating_add(1).to_string()),
+            (header::VERSION, "1".to_owned()),
+            (header::CONSUMER, self.consumer.clone()),
+            (header::REASON, self.reason().to_string()),
+            (header::ERROR, self.error().to_owned()),
+            (header::ATTEMPTS, self.attempts().to_string()),
+            (header::PARKED_AT, parked_at.as_millis().to_string()),
+            (header::ROUND, self.parking.round.saturating_add(1).to_string()),
         ];
-        headers.extend(self.key.iter().map(|key| (KEY, key.to_string())));
+        headers.extend(self.key.iter().map(|key| (header::KEY, key.to_string())));
         let replay = Replay::read(&self.delivery.envelope, &self.consumer);
         if self.parking.outcome_unknown || replay.is_some_and(|replay| replay.outcome_unknown) {
-            headers.push((OUTCOME_UNKNOWN, "true".to_owned()));
+            headers.push((header::OUTCOME_UNKNOWN, "true".to_owned()));
         }
-        let origin = ORIGIN.into_iter().zip(self.first_origin());
+        let origin = ORIGIN_HEADERS.into_iter().zip(self.first_origin());
         headers.extend(origin.filter_map(|(name, value)| Some((name, value?))));
-        headers.push((LETTER, self.id.simple().to_string()));
+        headers.push((header::LETTER, self.id.simple().to_string()));
         headers
     }
 
@@ -203,7 +217,7 @@ impl DeadLetter {
     fn first_origin(&self) -> [Option<String>; 4] {
         let Delivery { envelope, origin, .. } = &self.delivery;
         if Replay::read(envelope, &self.consumer).is_some() {
-            return ORIGIN.map(|name| envelope.header_text(name).map(clean));
+            return ORIGIN_HEADERS.map(|name| envelope.header_text(name).map(clean));
         }
         [
             Some(origin.broker.to_owned()),
@@ -231,13 +245,13 @@ pub(crate) struct Replay {
 
 impl Replay {
     pub(crate) fn read(envelope: &Envelope, consumer: &str) -> Option<Self> {
-        if envelope.header_text(CONSUMER)? != consumer {
+        if envelope.header_text(header::CONSUMER)? != consumer {
             return None;
         }
         Some(Self {
-            round: envelope.header_text(ROUND)?.parse().ok()?,
-            outcome_unknown: envelope.header_text(OUTCOME_UNKNOWN) == Some("true"),
-            key: envelope.header_text(KEY).and_then(|key| Key::parse(consumer, key)),
+            round: envelope.header_text(header::ROUND)?.parse().ok()?,
+            outcome_unknown: envelope.header_text(header::OUTCOME_UNKNOWN) == Some("true"),
+            key: envelope.header_text(header::KEY).and_then(|key| Key::parse(consumer, key)),
         })
     }
 }

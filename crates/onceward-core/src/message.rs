@@ -108,7 +108,7 @@ impl<T> Message<T> {
         self.fencing_token
     }
 
-    /// The undecoded body, key and headers.
+    /// The undecoded body, record key and headers.
     pub fn envelope(&self) -> &Envelope {
         &self.arrival.delivery.envelope
     }

@@ -28,6 +28,7 @@ pub trait MessageSource: Send + Sync + 'static {
     }
 
     /// Whether it must be its consumer's only source, because effects commit with its progress.
+    #[doc(hidden)]
     fn is_exclusive(&self) -> bool {
         false
     }
@@ -198,6 +199,7 @@ pub struct Receipt {
 
 /// The broker's hint that a delivery was seen before. It never replaces the dedup check.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
 pub enum Redelivery {
     /// This copy is new. The producer may still have sent another.
     No,

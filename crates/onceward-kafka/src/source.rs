@@ -69,7 +69,8 @@ impl KafkaSource {
     }
 
     /// Sets how long a rebalance waits for the running handlers of a partition that is moving. The
-    /// default is 35 s, just over the default handler time-out. Fetching stops meanwhile.
+    /// default is 35 s, just over the default handler time-out. Fetching stops meanwhile. After it the
+    /// partition moves anyway, and its lanes can overlap with their new owner's.
     pub fn handover_timeout(self, limit: Duration) -> Self {
         Self { handover_timeout: limit, ..self }
     }

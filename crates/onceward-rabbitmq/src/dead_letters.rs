@@ -13,7 +13,7 @@ use lapin::options::{BasicConsumeOptions, BasicQosOptions, QueueDeclareOptions};
 use lapin::protocol::AMQPSoftError;
 use lapin::types::{FieldTable, ShortString};
 use lapin::{BasicProperties, Channel, Connection, Consumer};
-use onceward_core::admin::{self, DeadLetters, Letter};
+use onceward_core::admin::{self, DeadLetters, Letter, header};
 use onceward_core::{Error, Outgoing, Publisher};
 use tokio::time::sleep;
 
@@ -126,7 +126,7 @@ impl DeadLetters for Pass {
             self.has_notes_queue = true;
         }
         let parcels = letters.iter().map(|Letter { envelope, position }| {
-            let origin = envelope.header_text("onceward-origin").ok_or_else(|| {
+            let origin = envelope.header_text(header::ORIGIN).ok_or_else(|| {
                 Error::config(
                     "a letter had no room for the name of its queue; send it there by hand",
                 )

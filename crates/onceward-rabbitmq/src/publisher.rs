@@ -21,7 +21,7 @@ const WINDOW: usize = 1_000;
 /// has failed.
 ///
 /// A destination is a routing key, which on the default exchange is a queue's name. An envelope's
-/// key travels in the header `message_key`. Clones share one connection.
+/// record key travels in the header `message_key`. Clones share one connection.
 #[derive(Clone)]
 pub struct RabbitPublisher {
     broker: Broker,

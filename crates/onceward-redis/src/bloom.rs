@@ -38,7 +38,7 @@ pub struct BloomStore {
 
 impl BloomStore {
     /// Filters for about `ids_per_retention` ids, in which at most `false_duplicate_rate` of new
-    /// messages are dropped. Changing any of the arguments starts new, empty filters.
+    /// messages are dropped. Changing any of the arguments can start new, empty filters.
     ///
     /// Ids beyond that number are kept as ordinary records, so the rate holds and the memory grows.
     pub fn new(

@@ -143,9 +143,10 @@ pub(crate) fn read_record(stored: &str) -> Option<Record> {
 pub(crate) fn write_record(record: &Record) -> Option<String> {
     let Record { state, owner, fingerprint, lease_until, fencing_token, alone, tally, .. } = record;
     let name = STATES.iter().find(|(known, _)| known == state)?.1;
-    let head = format!("{name} {} {}", narrowed((*owner)?), fingerprint.as_deref().unwrap_or("-"));
+    let owner = narrowed((*owner)?);
+    let head = format!("{name} {owner} {}", fingerprint.as_deref().unwrap_or("-"));
     if *state == State::Done {
-        return Some(head);
+        return Some(if fingerprint.is_some() { head } else { owner.0.to_string() });
     }
     let Tally { round, failures, interruptions, crashes, outcome_unknown, last_error, .. } = tally;
     Some(format!(

@@ -24,7 +24,7 @@ const INVISIBILITY: Duration = Duration::from_secs(10);
 impl RocketMqSource {
     #[doc(hidden)]
     pub async fn dead_letters(&self, consumer: &str) -> Result<Box<dyn DeadLetters>, Error> {
-        let (name, replay_topic) = (format!("{consumer}-dlq"), format!("{consumer}-replay"));
+        let (name, replay_topic) = crate::source::own_topics(consumer);
         check_name("topic", &replay_topic)?;
         let plan = Plan {
             proxy: self.proxy.clone(),
@@ -43,8 +43,9 @@ impl RocketMqSource {
     #[doc(hidden)]
     pub async fn reach(&self, consumer: &str) -> Result<(), Error> {
         let client = Client::new(self.proxy.clone());
-        client.route(&format!("{consumer}-dlq")).await?;
-        client.route(&format!("{consumer}-replay")).await.map(drop)
+        let (dead_letters, replays) = crate::source::own_topics(consumer);
+        client.route(&dead_letters).await?;
+        client.route(&replays).await.map(drop)
     }
 }
 

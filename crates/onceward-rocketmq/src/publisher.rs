@@ -21,7 +21,7 @@ const ROUTE_LIFETIME: Duration = Duration::from_secs(30);
 /// Sends messages to RocketMQ topics, which must exist and be of the type `NORMAL`, `FIFO` or
 /// `MIXED`.
 ///
-/// Messages with one key are sent in order, and the others side by side. The key is the message
+/// Messages with one record key are sent in order, and the others side by side. It is the message
 /// group where the topic has groups, and otherwise travels in the property `message_key`. The
 /// headers `TAGS` and `KEYS` set the tag and the business keys. Clones share their connections.
 #[derive(Clone)]

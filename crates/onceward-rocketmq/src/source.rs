@@ -12,6 +12,11 @@ use crate::subscription::Reader;
 
 pub(crate) const EVERY_TAG: &str = "*";
 
+/// The topics for dead letters and for replays. RocketMQ allows no dot in a name.
+pub(crate) fn own_topics(consumer: &str) -> (String, String) {
+    (format!("{consumer}-dlq"), format!("{consumer}-replay"))
+}
+
 /// Reads RocketMQ 5 topics as the consumer group that has the consumer's name.
 ///
 /// The group must exist, and so must the topics `<consumer>-dlq` for dead letters and
@@ -19,7 +24,7 @@ pub(crate) const EVERY_TAG: &str = "*";
 /// that makes it.
 ///
 /// A message's tag is the header `TAGS`, its business keys are the header `KEYS`, its properties are
-/// headers too, and its message group is the key.
+/// headers too, and its message group is the record key.
 #[derive(Clone, Debug)]
 #[must_use]
 pub struct RocketMqSource {
@@ -95,8 +100,7 @@ impl RocketMqSource {
 
     fn plan(&self, consumer: &str) -> Result<Plan, Error> {
         let (address, expression) = (self.proxy.address()?, self.expression()?);
-        let (dead_letter_topic, replays) =
-            (format!("{consumer}-dlq"), format!("{consumer}-replay"));
+        let (dead_letter_topic, replays) = own_topics(consumer);
         check_name("group", consumer)?;
         self.topics.iter().chain([&replays]).try_for_each(|topic| check_name("topic", topic))?;
         let allowed = Duration::from_secs(10)..=Duration::from_hours(12);

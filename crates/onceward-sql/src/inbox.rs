@@ -57,6 +57,8 @@ impl<DB: Database> Inbox<DB> {
 
     /// Sets how long a group of messages waits for a row lock before it splits up. The default is
     /// 20 ms, and a batch waits ten times as long. For a distant database, set some twenty round trips.
+    ///
+    /// MySQL counts whole seconds, and at least one. SQLite has one writer, and ignores it.
     #[must_use]
     pub fn group_lock_timeout(self, limit: Duration) -> Self {
         Self { group_lock_timeout: limit, ..self }

@@ -17,6 +17,7 @@ use crate::{Database, Tx};
 
 const POOL_HEAD_START: Duration = Duration::from_secs(2);
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
+/// The `LIMIT` of each dialect's statements that find expired rows.
 const SWEEP_BATCH: usize = 500;
 
 /// Where a database has one write lock, everything in the process queues for it fairly here.
@@ -26,7 +27,8 @@ static WRITERS: std::sync::Mutex<BTreeMap<String, Arc<Mutex<()>>>> =
 /// A dedup store for the leased guarantee, on a SQL database, for services that have no Redis.
 ///
 /// It is as durable as the database, and costs a transaction for each batch of claims or marks. The
-/// handler's own writes are no part of those; for that, use an [`Inbox`](crate::Inbox).
+/// handler's own writes are no part of those; for that, use an [`Inbox`](crate::Inbox). Neither
+/// knows what the other has finished, so copies run again if a consumer changes from one to the other.
 #[derive(Debug)]
 pub struct SqlStore<DB: Database> {
     pub(crate) pool: Pool<DB>,
@@ -146,7 +148,7 @@ impl<DB: Database> SqlStore<DB> {
             [(sql.expired_inbox, sql.delete_inbox), (sql.expired_claims, sql.delete_claims)]
         {
             let expired = DB::rows(tx.conn(), find, None, Plan::Fresh).await?;
-            has_more |= expired.len() == SWEEP_BATCH;
+            has_more |= expired.len() >= SWEEP_BATCH;
             if !expired.is_empty() {
                 DB::change(tx.conn(), delete, Some(array(expired.iter().map(|(key, ..)| key))))
                     .await?;

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use futures_util::future::join_all;
 use onceward::memory::MemorySource;
-use onceward::store::{Admission, DedupStore, Entry, Terms, TransactionalStore};
+use onceward::store::{Admission, DedupStore, Entry, Fault, Terms, TransactionalStore};
 use onceward::{
     Consumer, ConsumerBuilder, Envelope, HandlerError, Id, Inbox, Key, Lanes, Message, Problem,
     Reason, SqlStore, TransactionalHandler, Tx,
@@ -16,7 +16,7 @@ use onceward_examples::orders::{Order, PlaceOrder};
 use onceward_integration::books::Books;
 use onceward_integration::feed::{order, orders};
 use onceward_integration::relay::Relay;
-use onceward_integration::{eventually, fresh_name, on_pool, servers};
+use onceward_integration::{PATIENCE, eventually, fresh_name, on_pool, servers};
 use onceward_testkit::{Harness, History, Step};
 use sqlx::migrate::{Migration, MigrationType, Migrator};
 use sqlx::postgres::PgPoolOptions;
@@ -198,6 +198,20 @@ async fn a_time_out_during_begin_on_a_pool_of_one_leaves_no_open_transaction_beh
     inbox.commit(tx, &[], &[]).await.unwrap();
     assert_eq!(books.number("SELECT count(*) FROM onceward_inbox").await, 1);
     eventually("nothing is idle in a transaction", async || books.number(idle).await == 0).await;
+}
+
+#[tokio::test]
+async fn a_locked_inbox_table_is_contention_and_leaves_no_statement_waiting() {
+    let _servers = servers::shared().await;
+    let books = Books::on_postgres().await;
+    let pool = open::<Postgres>(&books.url, 2).await.unwrap();
+    let inbox = Inbox::new(pool.clone());
+    inbox.open().await.unwrap();
+    let mut migration = pool.begin().await.unwrap();
+    migration.execute("LOCK onceward_inbox").await.unwrap();
+    let entries = [b"m-0", b"m-1"].map(|id| Entry::new(Key::new("test", "", id), 60 * SECOND));
+    let begin = tokio::time::timeout(PATIENCE, inbox.begin(&entries, Terms::new(60 * SECOND)));
+    assert!(matches!(begin.await, Ok(Err(Fault::Contended))));
 }
 
 #[tokio::test]

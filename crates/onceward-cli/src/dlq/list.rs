@@ -7,6 +7,7 @@ use std::ops::ControlFlow;
 use anyhow::Result;
 use jiff::Timestamp;
 use onceward::Envelope;
+use onceward_core::admin::header;
 use serde_json::{Value, json};
 
 use super::selection::{Selection, parked_at, reason};
@@ -35,9 +36,9 @@ impl Group {
             let (first, last) = self.first_and_last.unwrap_or((at, at));
             self.first_and_last = Some((first.min(at), last.max(at)));
         }
-        let error = letter.header_text("onceward-error").unwrap_or_default();
+        let error = letter.header_text(header::ERROR).unwrap_or_default();
         if self.errors.len() < ERRORS_COUNTED || self.errors.contains_key(error) {
-            let example = || (0, letter.header_text("onceward-key").and_then(ids::id_in));
+            let example = || (0, letter.header_text(header::KEY).and_then(ids::id_in));
             self.errors.entry(error.to_owned()).or_insert_with(example).0 += 1;
         }
     }

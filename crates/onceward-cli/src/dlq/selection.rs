@@ -7,6 +7,7 @@ use jiff::Timestamp;
 use jiff::civil::DateTime;
 use jiff::tz::TimeZone;
 use onceward::{Envelope, Key};
+use onceward_core::admin::header;
 
 use crate::ids::Spelling;
 use crate::key::parse_span;
@@ -45,11 +46,11 @@ fn parse_time(text: &str) -> Result<Timestamp, &'static str> {
 }
 
 pub(super) fn parked_at(letter: &Envelope) -> Option<Timestamp> {
-    time(letter.header_text("onceward-parked-at")?.parse().ok()?)
+    time(letter.header_text(header::PARKED_AT)?.parse().ok()?)
 }
 
 pub(super) fn reason(letter: &Envelope) -> &str {
-    letter.header_text("onceward-reason").unwrap_or("unknown")
+    letter.header_text(header::REASON).unwrap_or("unknown")
 }
 
 impl Selection {
@@ -57,7 +58,7 @@ impl Selection {
         let keys: Vec<Key> =
             self.id.iter().map(|id| self.spelling.key(consumer, id)).collect::<Result<_>>()?;
         Ok(move |letter: &Envelope| {
-            let has_id = || match (letter.header_text("onceward-key"), &letter.message_id) {
+            let has_id = || match (letter.header_text(header::KEY), &letter.message_id) {
                 (Some(key), _) => keys.iter().any(|wanted| wanted.as_str() == key),
                 // One that was parked before its id could be read.
                 (None, Some(id)) => self.id.iter().any(|wanted| wanted.as_encoded_bytes() == id),

@@ -5,7 +5,7 @@ use std::ops::ControlFlow;
 use anyhow::Result;
 use indicatif::ProgressBar;
 use onceward::{RocketMqSource, shutdown_signal};
-use onceward_core::admin::{DeadLetters, Letter};
+use onceward_core::admin::{DeadLetters, Letter, header};
 use tokio_util::sync::CancellationToken;
 
 use super::selection::Selection;
@@ -69,7 +69,7 @@ impl<'a> Walk<'a> {
                 {
                     // Consumers can share a dead-letter topic, and a broker can put messages of its own there.
                     let own = read.into_iter().filter(|letter| {
-                        letter.envelope.header_text("onceward-consumer") == Some(name)
+                        letter.envelope.header_text(header::CONSUMER) == Some(name)
                     });
                     let chosen = own.filter(|letter| is_chosen(&letter.envelope));
                     let mark = |letter: Letter| {

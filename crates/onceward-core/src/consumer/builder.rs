@@ -111,7 +111,7 @@ impl<C> ConsumerBuilder<C> {
     }
 
     /// Sets how long one attempt may take. Then its future is dropped and it counts as failed. The
-    /// default is 30 s.
+    /// default is 30 s. An effect outside a transaction may have happened by then, and can repeat.
     pub fn handler_timeout(self, limit: Duration) -> Self {
         self.set(|settings| settings.handler_timeout = limit)
     }
@@ -119,13 +119,13 @@ impl<C> ConsumerBuilder<C> {
     /// Sets how long a claim keeps others out without being renewed. The default is 10 s.
     ///
     /// A crashed process's messages wait this long. A process that stalls for longer loses its
-    /// messages to another, which may repeat their effects.
+    /// messages to another, which may repeat their effects. The transactional guarantee has no lease.
     pub fn lease(self, lease: Duration) -> Self {
         self.set(|settings| settings.lease = lease)
     }
 
     /// Sets how long a shutdown may take. The default is 20 s. Handlers that are still running 2 s
-    /// before its end are cancelled, and their messages come again.
+    /// before its end, or a quarter if that is less, are cancelled, and their messages come again.
     pub fn drain_timeout(self, limit: Duration) -> Self {
         self.set(|settings| settings.drain_timeout = limit)
     }
@@ -141,8 +141,9 @@ impl<C> ConsumerBuilder<C> {
         self.set(|settings| settings.max_body_bytes = limit)
     }
 
-    /// Sets how many waiting messages may share a transaction or a task (by default 256), or be one
-    /// batch (500). None waits for a group to fill.
+    /// Sets how many waiting messages may share a transaction (by default 256) or be one batch (500).
+    /// Under the other guarantees they share a task, up to half the `concurrency`. None waits for a
+    /// group to fill.
     ///
     /// Sharing is several times faster, but a failure in a transaction runs its healthy handlers
     /// again. 1 turns it off.

@@ -1,7 +1,10 @@
+use std::collections::BTreeMap;
 use std::fmt;
 use std::sync::Arc;
 
 use bytes::Bytes;
+use serde_json::Value;
+use serde_json::value::RawValue;
 use sha2::{Digest, Sha256};
 
 use super::{IdError, json_scalar};
@@ -80,8 +83,22 @@ impl fmt::Debug for Content {
     }
 }
 
+/// Not through `Value`, whose numbers depend on the features that serde_json is built with.
 fn canonical(written: &str) -> Result<String, JsonError> {
-    let mut value: serde_json::Value = serde_json::from_str(written)?;
-    value.sort_all_objects();
-    Ok(value.to_string())
+    Ok(match written.as_bytes().first() {
+        Some(b'{') => {
+            let fields: BTreeMap<String, &RawValue> = serde_json::from_str(written)?;
+            let fields = fields.into_iter().map(|(name, value)| {
+                canonical(value.get()).map(|value| format!("{}:{value}", Value::String(name)))
+            });
+            format!("{{{}}}", fields.collect::<Result<Vec<_>, _>>()?.join(","))
+        }
+        Some(b'[') => {
+            let items: Vec<&RawValue> = serde_json::from_str(written)?;
+            let items = items.into_iter().map(|item| canonical(item.get()));
+            format!("[{}]", items.collect::<Result<Vec<_>, _>>()?.join(","))
+        }
+        Some(b'"') => Value::String(serde_json::from_str(written)?).to_string(),
+        _ => written.to_owned(),
+    })
 }

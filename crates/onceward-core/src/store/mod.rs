@@ -135,6 +135,7 @@ impl Claim {
 
 /// A store's answer to a [`Claim`].
 #[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
 pub enum Claimed {
     /// Run it.
     Acquired {
@@ -188,7 +189,7 @@ pub struct Update {
     pub change: Change,
 }
 
-/// What an [`Update`] does.
+/// What an [`Update`] does. The list is closed, since every store must follow all of it.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Change {
     /// Starts the lease again, even if it has run out.

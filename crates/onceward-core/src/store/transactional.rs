@@ -80,6 +80,7 @@ impl Entry {
 
 /// What the inbox says about an [`Entry`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
 pub enum Admission {
     /// The row was inserted, and nothing is known about the message.
     New,

@@ -9,14 +9,13 @@ use super::{Dialect, Limits, Statements, Trouble, address, admissions};
 
 driver!(Postgres);
 
-/// It sets the limits before its first row, which is cheaper than statements of their own. It gives the
+/// It sets the other limits before its first row, which is cheaper than statements of their own. It gives the
 /// inserted keys, and whether each has a claim record.
 const INSERT_INBOX: &str = "INSERT INTO onceward_inbox AS inbox (dedup_key, fingerprint, expires_at)
     SELECT key, digest, now() + seconds * interval '1 second'
     FROM unnest($1::text[], $2::text[], $3::float8[]) AS entry (key, digest, seconds)
-    WHERE (SELECT set_config('onceward.open', 'on', true) || set_config('lock_timeout', $4, true)
-        || set_config('statement_timeout', $5, true)
-        || set_config('idle_in_transaction_session_timeout', $5, true)) IS NOT NULL
+    WHERE (SELECT set_config('onceward.open', 'on', true) || set_config('statement_timeout', $4, true)
+        || set_config('idle_in_transaction_session_timeout', $4, true)) IS NOT NULL
     ON CONFLICT (dedup_key) DO NOTHING
     RETURNING dedup_key, (SELECT true FROM onceward_claims WHERE dedup_key = inbox.dedup_key) IS NOT NULL";
 
@@ -104,8 +103,9 @@ impl Dialect for Postgres {
         }
     }
 
-    fn begin(_: Limits) -> String {
-        "BEGIN".to_owned()
+    /// The insert waits for its table's lock before it can set anything.
+    fn begin(limits: Limits) -> String {
+        format!("BEGIN; SET LOCAL lock_timeout = {}", millis(limits.lock))
     }
 
     async fn insert_inbox(
@@ -113,14 +113,11 @@ impl Dialect for Postgres {
         entries: &[&Entry],
         limits: Limits,
     ) -> sqlx::Result<Vec<Option<Admission>>> {
-        // Zero would mean no limit.
-        let limit = |span: Duration| span.as_millis().clamp(1, i32::MAX as u128).to_string();
         let inserted: Vec<(String, bool)> = sqlx::query_as(INSERT_INBOX)
             .bind(Vec::from_iter(entries.iter().map(|entry| entry.key.as_str())))
             .bind(Vec::from_iter(entries.iter().map(|entry| entry.fingerprint.as_deref())))
             .bind(Vec::from_iter(entries.iter().map(|entry| entry.retention.as_secs_f64())))
-            .bind(limit(limits.lock))
-            .bind(limit(limits.step))
+            .bind(millis(limits.step).to_string())
             .fetch_all(conn)
             .await?;
         Ok(admissions(entries, inserted.iter().map(|(key, is_tried)| (&**key, *is_tried))))
@@ -149,4 +146,9 @@ impl Dialect for Postgres {
             options.get_database(),
         )
     }
+}
+
+/// Zero would mean no limit.
+fn millis(limit: Duration) -> u128 {
+    limit.as_millis().clamp(1, i32::MAX as u128)
 }

@@ -26,7 +26,6 @@ impl Dialect for Sqlite {
 
         restore: None,
 
-        // `WHERE true` keeps the parser from reading `ON CONFLICT` as a join.
         read_inbox: with_now!(
             "SELECT dedup_key, fingerprint, 0 FROM onceward_inbox WHERE +expires_at >",
             "AND dedup_key IN (SELECT value FROM json_each(?))"
@@ -92,6 +91,7 @@ impl Dialect for Sqlite {
         entries: &[&Entry],
         _: Limits,
     ) -> sqlx::Result<Vec<Option<Admission>>> {
+        // `WHERE true` keeps the parser from reading `ON CONFLICT` as a join.
         let steps = (None, with_now!(
             "INSERT INTO onceward_inbox (dedup_key, fingerprint, expires_at)
             SELECT value->>0, value->>1, (value->>2) +",

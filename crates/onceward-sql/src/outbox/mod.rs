@@ -20,7 +20,7 @@ const MAX_DESTINATION_BYTES: usize = 255;
 /// Sends messages if and only if a transaction commits.
 ///
 /// A relay publishes each at least once, always under the id that it got when it was enqueued, so that
-/// its consumers can drop the repeats. Messages with one key and destination first arrive in the order
+/// its consumers can drop the repeats. Messages with one record key and destination first arrive in the order
 /// of their inserts. Clones share their relay's wake-up.
 #[derive(Debug)]
 pub struct Outbox<DB: Database> {

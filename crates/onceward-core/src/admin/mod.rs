@@ -1,0 +1,37 @@
+//! What the `onceward` command needs from stores and brokers. It is no part of the public API, which is
+//! why the crates require each other's exact version.
+
+mod letters;
+mod records;
+
+pub use self::letters::{DeadLetters, Letter, ids_in, reasons, replay_note};
+pub use self::records::{Found, Records, Ruling};
+pub use crate::dead_letter::header;
+use crate::source::{Delivery, Origin, Receipt, Redelivery};
+use crate::{Bytes, Envelope, Id, Key};
+
+/// The id that a consumer would find in this envelope.
+pub fn read_id(id: &Id, envelope: Envelope) -> Result<Bytes, String> {
+    let (origin, receipt) = (Origin::new("file", ""), Receipt { stream: 0, position: 0 });
+    id.check()?;
+    id.read(&Delivery::new(envelope, origin, Redelivery::No, receipt))
+        .map_err(|error| error.to_string())
+}
+
+/// The key that this text spells, if it is one of the consumer's.
+pub fn parse_key(consumer: &str, text: &str) -> Option<Key> {
+    Key::parse(consumer, text)
+}
+
+/// A setting that would lose or repeat messages.
+#[derive(Clone, Debug)]
+pub struct Risk {
+    pub problem: String,
+    pub fix: String,
+}
+
+impl Risk {
+    pub fn new(problem: impl Into<String>, fix: impl Into<String>) -> Self {
+        Self { problem: problem.into(), fix: fix.into() }
+    }
+}
