@@ -43,7 +43,7 @@ struct Fields {
     id_field: Option<String>,
     /// The field, or JSON pointer, that becomes the record key
     #[arg(long, value_name = "FIELD")]
-    key_field: Option<String>,
+    record_key_field: Option<String>,
 }
 
 type Target = (Box<dyn Publisher>, String);
@@ -184,7 +184,7 @@ impl Fields {
         };
         (envelope.message_id, envelope.record_key) = (
             self.id_field.as_ref().map(find).transpose()?,
-            self.key_field.as_ref().map(find).transpose()?,
+            self.record_key_field.as_ref().map(find).transpose()?,
         );
         Ok(Some(envelope))
     }

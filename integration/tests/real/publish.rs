@@ -14,8 +14,10 @@ async fn lines_arrive_unchanged_on_each_broker_however_the_file_was_saved() {
     let _servers = servers::shared().await;
     let check = async |broker| {
         let feed = Feed::create(broker, &fresh_name(), 1).await;
-        let publish =
-            format!("publish --id-field id --key-field /order/key {}", feed.flags().join(" "));
+        let publish = format!(
+            "publish --id-field id --record-key-field /order/key {}",
+            feed.flags().join(" ")
+        );
         let from_windows = format!("\u{feff}{}\r\n\r\n", LINES.join("\r\n"));
         let in_utf16 = from_windows.encode_utf16().flat_map(u16::to_le_bytes).collect();
         let file = tempfile::NamedTempFile::new().unwrap();
