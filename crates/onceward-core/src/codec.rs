@@ -6,7 +6,8 @@ use crate::{BoxError, Envelope};
 
 /// Turns a message's bytes into the handler's type. An error parks the message at once.
 ///
-/// Any `Fn(&Envelope) -> Result<T, E>` is a codec, which is how Protobuf or Avro plug in.
+/// Any `Fn(&Envelope) -> Result<T, E>` is a codec, which is how Protobuf or Avro plug in. A closure
+/// must name its argument's type, as in `|envelope: &Envelope|`.
 #[diagnostic::on_unimplemented(
     message = "`{Self}` cannot decode a `{T}`",
     note = "derive `serde::Deserialize` for `{T}`, or choose another codec with `.codec(…)`"

@@ -180,6 +180,17 @@ impl DeadLetter {
         &self.parking.error
     }
 
+    /// Its dedup key, unless it had no usable id.
+    pub fn key(&self) -> Option<&Key> {
+        self.key.as_ref()
+    }
+
+    /// Whether an attempt, in this round or an earlier one, may have had its effect.
+    pub fn outcome_unknown(&self) -> bool {
+        let replay = Replay::read(&self.delivery.envelope, &self.consumer);
+        self.parking.outcome_unknown || replay.is_some_and(|replay| replay.outcome_unknown)
+    }
+
     /// How many attempts it spent.
     pub fn attempts(&self) -> u32 {
         self.parking.attempts
@@ -203,8 +214,7 @@ impl DeadLetter {
             (header::ROUND, self.parking.round.saturating_add(1).to_string()),
         ];
         headers.extend(self.key.iter().map(|key| (header::KEY, key.to_string())));
-        let replay = Replay::read(&self.delivery.envelope, &self.consumer);
-        if self.parking.outcome_unknown || replay.is_some_and(|replay| replay.outcome_unknown) {
+        if self.outcome_unknown() {
             headers.push((header::OUTCOME_UNKNOWN, "true".to_owned()));
         }
         let origin = ORIGIN_HEADERS.into_iter().zip(self.first_origin());

@@ -18,7 +18,7 @@ pub enum Error {
     Backend {
         /// What was being done, and to which server.
         context: String,
-        /// The client's own error.
+        /// The client's own error. It is part of the text, and so is not also the `source`.
         cause: BoxError,
     },
 }

@@ -66,22 +66,12 @@ impl<T: Send + 'static> Input for Vec<Message<T>> {
 /// Async functions and closures are handlers. Implement it on a struct to hold state.
 #[diagnostic::on_unimplemented(
     message = "`{Self}` is not a handler",
-    note = "write it as `async fn handle(message: Message<T>) -> Result<(), HandlerError>`"
+    note = "write it as `async fn handle(message: Message<T>) -> Result<(), HandlerError>`",
+    note = "a closure must name its argument's type, and all that it captures must be `Clone + Send + Sync`"
 )]
 pub trait Handler<I>: Send + Sync + 'static {
     /// Has the effect. The future is dropped at the time-out or when the lease is lost.
     fn handle(&self, input: I) -> impl Future<Output = Result<(), HandlerError>> + Send;
-}
-
-#[diagnostic::do_not_recommend]
-impl<I, F, Fut> Handler<I> for F
-where
-    F: FnOnce(I) -> Fut + Clone + Send + Sync + 'static,
-    Fut: Future<Output = Result<(), HandlerError>> + Send,
-{
-    fn handle(&self, input: I) -> impl Future<Output = Result<(), HandlerError>> + Send {
-        self.clone()(input)
-    }
 }
 
 /// Handles an [`Input`] inside a database transaction of type `Tx`.
@@ -89,7 +79,8 @@ where
 /// Async functions and closures are handlers. Implement it on a struct to hold state.
 #[diagnostic::on_unimplemented(
     message = "`{Self}` is not a transactional handler",
-    note = "write it as `async fn handle(message: Message<T>, tx: &mut {Tx}) -> Result<(), HandlerError>`"
+    note = "write it as `async fn handle(message: Message<T>, tx: &mut {Tx}) -> Result<(), HandlerError>`",
+    note = "a closure must name its arguments' types, and all that it captures must be `Clone + Send + Sync`"
 )]
 pub trait TransactionalHandler<I, Tx>: Send + Sync + 'static {
     /// Has the effect through `tx`, which it must neither commit nor roll back.
@@ -115,19 +106,41 @@ where
     type Future = Fut;
 }
 
-#[diagnostic::do_not_recommend]
-impl<I, Tx: 'static, F> TransactionalHandler<I, Tx> for F
-where
-    F: for<'a> BorrowingFn<'a, I, Tx> + Clone + Send + Sync + 'static,
-{
-    fn handle(
-        &self,
-        input: I,
-        tx: &mut Tx,
-    ) -> impl Future<Output = Result<(), HandlerError>> + Send {
-        self.clone()(input, tx)
-    }
+/// With one impl for all inputs the compiler would explain its bounds, and not show the notes above.
+macro_rules! functions_are_handlers {
+    ($input:ty) => {
+        #[diagnostic::do_not_recommend]
+        impl<T, F, Fut> Handler<$input> for F
+        where
+            F: FnOnce($input) -> Fut + Clone + Send + Sync + 'static,
+            Fut: Future<Output = Result<(), HandlerError>> + Send,
+        {
+            fn handle(
+                &self,
+                input: $input,
+            ) -> impl Future<Output = Result<(), HandlerError>> + Send {
+                self.clone()(input)
+            }
+        }
+
+        #[diagnostic::do_not_recommend]
+        impl<T, Tx: 'static, F> TransactionalHandler<$input, Tx> for F
+        where
+            F: for<'a> BorrowingFn<'a, $input, Tx> + Clone + Send + Sync + 'static,
+        {
+            fn handle(
+                &self,
+                input: $input,
+                tx: &mut Tx,
+            ) -> impl Future<Output = Result<(), HandlerError>> + Send {
+                self.clone()(input, tx)
+            }
+        }
+    };
 }
+
+functions_are_handlers!(Message<T>);
+functions_are_handlers!(Vec<Message<T>>);
 
 /// Why a handler did not have its effect, and what to do about it.
 ///

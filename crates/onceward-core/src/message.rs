@@ -85,7 +85,8 @@ impl<T> Message<T> {
         &self.identity.key
     }
 
-    /// Which attempt this is, from 1. A replay starts again at 1.
+    /// Which attempt this is, from 1. A rollback, an outage or most crashes spend none, so the handler
+    /// can see one number twice. A replay starts again at 1.
     pub fn attempt(&self) -> u32 {
         self.attempt
     }
@@ -96,8 +97,8 @@ impl<T> Message<T> {
     }
 
     /// Under the leased guarantee: whether an earlier attempt was cut off by a crash, panic,
-    /// time-out or lost lease, or was in a batch that failed, and so may have had its effect.
-    /// Check before you repeat it.
+    /// time-out or lost lease, was in a batch that failed, or said so itself, and so may have had its
+    /// effect. Check before you repeat it.
     pub fn outcome_unknown(&self) -> bool {
         self.outcome_unknown
     }

@@ -51,7 +51,8 @@ impl MessageSource for Box<dyn MessageSource> {
 
 /// A live connection to a broker. Its methods are called concurrently.
 ///
-/// Dropping it without [`close`](Self::close) must settle nothing more.
+/// Dropping it without [`close`](Self::close) must settle nothing more, and what it held must come
+/// again.
 #[async_trait]
 pub trait Subscription: Send + Sync + 'static {
     /// Waits for the next event, and never to fill a batch. It must be cancel-safe.
@@ -66,7 +67,8 @@ pub trait Subscription: Send + Sync + 'static {
     /// since a lost acknowledgement only causes a redelivery.
     async fn settle(&self, receipts: &[Receipt]);
 
-    /// Stores dead letters, and returns one result for each. `Ok` means durable and routed.
+    /// Stores dead letters, and returns one result for each. `Ok` means durable and routed. What to
+    /// store is [`DeadLetter::to_envelope`].
     async fn park(&self, letters: &[DeadLetter]) -> Vec<Result<(), Error>>;
 
     /// Stops or restarts one stream's deliveries, so that the others can use the buffer.

@@ -6,6 +6,7 @@ use onceward_core::{Error, MessageIds, Outgoing, Publisher};
 
 use crate::options::Options;
 use crate::producer::{Producer, Transactor};
+use crate::topics::with_topics;
 
 /// Sends messages to Kafka topics: idempotently, and with keys partitioned as Java's client does.
 ///
@@ -13,6 +14,7 @@ use crate::producer::{Producer, Transactor};
 #[derive(Clone)]
 pub struct KafkaPublisher {
     mode: Mode,
+    options: Options,
     ids: MessageIds,
 }
 
@@ -57,7 +59,7 @@ impl KafkaPublisherBuilder {
             }
             None => Mode::Plain(Producer::new(&self.options)?),
         };
-        Ok(KafkaPublisher { mode, ids: self.ids })
+        Ok(KafkaPublisher { mode, options: self.options, ids: self.ids })
     }
 }
 
@@ -74,6 +76,10 @@ impl KafkaPublisher {
 
 #[async_trait]
 impl Publisher for KafkaPublisher {
+    async fn open(&self) -> Result<(), Error> {
+        with_topics(&self.options, |topics| topics.reach()).await
+    }
+
     async fn publish(&self, messages: &[Outgoing]) -> Vec<Result<(), Error>> {
         let mut stamped = messages.to_vec();
         stamped.iter_mut().for_each(|message| drop(self.ids.stamp(&mut message.envelope)));

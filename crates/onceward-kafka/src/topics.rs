@@ -46,6 +46,11 @@ impl<'a> Topics<'a> {
         Ok(Self { options, client: client.map_err(|error| options.creation_error(error))? })
     }
 
+    /// The answer does not matter, only that one comes.
+    pub(crate) fn reach(&self) -> Result<(), Error> {
+        self.metadata(Some("__consumer_offsets")).map(drop)
+    }
+
     pub(crate) fn require(&self, topic: &str) -> Result<(), Error> {
         if self.exists(topic)? {
             return Ok(());

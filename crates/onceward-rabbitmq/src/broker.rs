@@ -61,7 +61,7 @@ impl Broker {
             let runtime = lapin::runtime::default_runtime()?;
             Connection::connect_uri_with_config(uri, properties, tls, runtime).await
         };
-        self.within(SETUP_TIMEOUT, "cannot be reached", connect).await
+        self.within(SETUP_TIMEOUT, "cannot be reached, or refused the login", connect).await
     }
 
     pub(crate) async fn within<T>(

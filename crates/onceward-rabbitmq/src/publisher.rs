@@ -175,6 +175,14 @@ impl Line {
 
 #[async_trait]
 impl Publisher for RabbitPublisher {
+    async fn open(&self) -> Result<(), Error> {
+        let mut kept = self.line.lock().await;
+        if kept.is_none() {
+            *kept = Some(self.connect().await?);
+        }
+        Ok(())
+    }
+
     async fn publish(&self, messages: &[Outgoing]) -> Vec<Result<(), Error>> {
         let parcels = messages.iter().map(|message| {
             Ok(Parcel {

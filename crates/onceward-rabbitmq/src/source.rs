@@ -17,7 +17,7 @@ use crate::subscription::Reader;
 #[must_use]
 pub struct RabbitSource {
     pub(crate) broker: Broker,
-    queue: String,
+    queues: Vec<String>,
     dead_letter_queue: Option<String>,
     prefetch: u16,
     ack_timeout: Duration,
@@ -28,7 +28,7 @@ impl RabbitSource {
     pub fn new(url: impl Into<String>) -> Self {
         Self {
             broker: Broker::new(url.into()),
-            queue: String::new(),
+            queues: Vec::new(),
             dead_letter_queue: None,
             prefetch: 1_000,
             ack_timeout: Duration::from_mins(30),
@@ -42,8 +42,9 @@ impl RabbitSource {
     }
 
     /// Sets the queue. To read several, add a source for each.
-    pub fn queue(self, queue: impl Into<String>) -> Self {
-        Self { queue: queue.into(), ..self }
+    pub fn queue(mut self, queue: impl Into<String>) -> Self {
+        self.queues.push(queue.into());
+        self
     }
 
     /// Sends dead letters to this queue instead of `<consumer>.dlq`.
@@ -80,9 +81,12 @@ impl RabbitSource {
 impl MessageSource for RabbitSource {
     async fn subscribe(&self, consumer: &str) -> Result<Box<dyn Subscription>, Error> {
         let dead_letter_queue = self.dead_letter_queue_of(consumer);
-        let refusal = if self.queue.is_empty() || dead_letter_queue.is_empty() {
+        let queue = self.queues.first().map_or("", String::as_str);
+        let refusal = if queue.is_empty() || dead_letter_queue.is_empty() {
             "the RabbitMQ source has no queue; set one with `.queue(…)`"
-        } else if self.queue == dead_letter_queue {
+        } else if self.queues.len() > 1 {
+            "a RabbitMQ source reads one queue; add a source for each"
+        } else if queue == dead_letter_queue {
             "the consumer would read its own dead letters; choose another queue"
         } else if self.prefetch == 0 {
             "a `prefetch` of 0 has no limit, and would take the whole queue into memory; set 1 or more"
@@ -90,7 +94,7 @@ impl MessageSource for RabbitSource {
             let plan = Plan {
                 broker: self.broker.clone(),
                 consumer: consumer.to_owned(),
-                queue: short("a queue's name", &self.queue)?,
+                queue: short("a queue's name", queue)?,
                 dead_letter_queue: short("a queue's name", dead_letter_queue)?,
                 prefetch: self.prefetch,
             };
@@ -101,5 +105,17 @@ impl MessageSource for RabbitSource {
 
     fn max_hold(&self) -> Option<Duration> {
         Some(self.ack_timeout)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[tokio::test]
+    async fn a_second_queue_is_refused_rather_than_replacing_the_first() {
+        let source = RabbitSource::new("no URL").queue("orders").queue("refunds");
+        let refusal = source.subscribe("billing").await.err().unwrap();
+        assert!(refusal.to_string().contains("add a source for each"));
     }
 }

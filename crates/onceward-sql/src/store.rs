@@ -27,8 +27,8 @@ static WRITERS: std::sync::Mutex<BTreeMap<String, Arc<Mutex<()>>>> =
 /// A dedup store for the leased guarantee, on a SQL database, for services that have no Redis.
 ///
 /// It is as durable as the database, and costs a transaction for each batch of claims or marks. The
-/// handler's own writes are no part of those; for that, use an [`Inbox`](crate::Inbox). Neither
-/// knows what the other has finished, so copies run again if a consumer changes from one to the other.
+/// handler's own writes are no part of those; for that, use an [`Inbox`](crate::Inbox). It does
+/// not read the inbox, so copies run again if a consumer changes from there to here.
 #[derive(Debug)]
 pub struct SqlStore<DB: Database> {
     pub(crate) pool: Pool<DB>,

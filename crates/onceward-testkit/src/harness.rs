@@ -1,24 +1,26 @@
 use std::future::pending;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use bytes::Bytes;
 use onceward_core::memory::{MemorySource, MemoryStore};
 use onceward_core::{Consumer, ConsumerBuilder, DeadLetter, Envelope, Handle, Status};
 use tokio::sync::Notify;
-use tokio::time::{Instant, sleep};
+use tokio::time::sleep;
 use tokio_util::task::AbortOnDropHandle;
 
 use crate::{History, Step, Tap, Tapped};
 
-const PATIENCE: Duration = Duration::from_mins(5);
+/// In real time, so that no backoff is too long for a paused clock.
+const PATIENCE: Duration = Duration::from_mins(2);
 const POLL: Duration = Duration::from_millis(5);
 
 /// Runs a handler in the real pipeline, on a queue in memory. After a crash it starts the consumer
 /// again, as a supervisor would.
 ///
 /// Under `#[tokio::test(start_paused = true)]` leases and backoffs take no real time. With a real
-/// database, leave the clock running.
+/// database, leave the clock running. A panic in the handler, as from `assert!`, only fails the attempt, so
+/// check [`Self::dead_letters`] too.
 ///
 /// ```
 /// use std::sync::{Arc, Mutex};
@@ -82,16 +84,25 @@ impl Shared {
 }
 
 impl Harness {
-    /// Starts a consumer with a store in memory. `build` gets a builder that has its source, and
+    /// Starts a consumer named `test`, with a store in memory. `build` gets a builder that has its source, and
     /// is called again at every restart.
     pub fn new(
         build: impl Fn(ConsumerBuilder, Tapped<MemoryStore>) -> Consumer + Send + 'static,
     ) -> Self {
-        Self::with_store(MemoryStore::new(), build)
+        Self::start("test".to_owned(), MemoryStore::new(), build)
     }
 
-    /// Starts a consumer with your own store, such as an inbox on a SQLite file.
+    /// Starts a consumer with your own store, such as an inbox. Its name is new each time, so tests can
+    /// share a database.
     pub fn with_store<S: Clone + Send + 'static>(
+        store: S,
+        build: impl Fn(ConsumerBuilder, Tapped<S>) -> Consumer + Send + 'static,
+    ) -> Self {
+        Self::start(format!("test-{}", uuid::Uuid::new_v4().simple()), store, build)
+    }
+
+    fn start<S: Clone + Send + 'static>(
+        name: String,
         store: S,
         build: impl Fn(ConsumerBuilder, Tapped<S>) -> Consumer + Send + 'static,
     ) -> Self {
@@ -101,7 +112,7 @@ impl Harness {
         let supervisor = tokio::spawn(async move {
             let ending = loop {
                 let builder =
-                    Consumer::builder("test").as_own_process().source(tap.on(source.clone()));
+                    Consumer::builder(&name).as_own_process().source(tap.on(source.clone()));
                 let consumer = build(builder, tap.on(store.clone()));
                 supervised.lock().handle = Some(consumer.handle());
                 supervised.lock().starts += 1;
@@ -128,6 +139,8 @@ impl Harness {
 
     /// Kills the consumer now.
     pub fn crash(&self) {
+        // Until the restart, no status may pass for the new consumer's.
+        self.shared.lock().handle = None;
         self.shared.crash.notify_one();
     }
 
@@ -164,12 +177,17 @@ impl Harness {
     ///
     /// # Panics
     ///
-    /// If the consumer was refused, or has not got there after five minutes.
+    /// If the consumer was refused, a planned crash never came, or two minutes of real time pass.
     pub async fn settled(&self) -> Status {
-        self.wait_until(|status| status.is_running && self.queue.unsettled() == 0).await
+        let status =
+            self.wait_until(|status| status.is_running && self.queue.unsettled() == 0).await;
+        let unreached = self.shared.lock().crash_at.clone();
+        assert!(unreached.is_empty(), "no message reached the crashes planned at {unreached:?}");
+        status
     }
 
-    /// Waits for a status that meets the condition. It panics as [`Self::settled`] does.
+    /// Waits for a status that meets the condition. It panics if the consumer was refused, or after two
+    /// minutes of real time.
     pub async fn wait_until(&self, condition: impl Fn(&Status) -> bool) -> Status {
         let deadline = Instant::now() + PATIENCE;
         loop {

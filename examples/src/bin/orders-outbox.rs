@@ -51,11 +51,11 @@ async fn run<DB: Books>(
     app.monitor.watch(&consumer).await?;
     let handle = consumer.handle();
     let stopped = async { drop(handle.wait_until(|_| false).await) };
-    let (result, ()) = tokio::join!(
+    tokio::try_join!(
         consumer.run_until(shutdown),
         outbox.relay(RabbitPublisher::new(amqp), stopped)
-    );
-    Ok(result?)
+    )?;
+    Ok(())
 }
 
 #[tokio::main]

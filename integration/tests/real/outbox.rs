@@ -44,11 +44,13 @@ pub(crate) async fn relay_until<DB: onceward::Database>(
     backlog: u64,
 ) {
     outbox
+        .clone()
         .relay(
             publisher,
             eventually("the outbox is sent", async || outbox.backlog().await.unwrap() == backlog),
         )
-        .await;
+        .await
+        .unwrap();
 }
 
 /// Refuses its tenth call, and stores its twentieth but loses the confirm.
@@ -151,7 +153,7 @@ async fn a_row_that_commits_after_a_later_one_was_relayed_is_published_and_so_ar
         begin(6).await.commit().await.unwrap();
         eventually("6 is sent", async || queue.unsettled() == 3).await;
     };
-    outbox.relay(queue.clone(), story).await;
+    outbox.clone().relay(queue.clone(), story).await.unwrap();
     assert_eq!(
         drain(&queue).await.into_iter().flat_map(|envelope| envelope.body).collect::<Vec<_>>(),
         ["5", "4", "6"]
@@ -237,7 +239,18 @@ async fn a_backlog_of_a_million_rows_drains_in_order_through_two_relays() {
         }
     };
     tokio::select! {
-        _ = join_all([(); 2].map(|()| outbox.relay(seen, pending()))) => unreachable!(),
+        _ = join_all([(); 2].map(|()| outbox.clone().relay(seen, pending()))) => unreachable!(),
         () = drained => assert!(outbox.backlog().await.unwrap() <= 1_000),
     }
+}
+
+#[tokio::test]
+async fn a_relay_with_a_wrong_password_ends_at_its_start() {
+    let _servers = servers::shared().await;
+    let books = Books::on_sqlite().await;
+    let publisher = RabbitPublisher::new(AMQP.replace(":guest@", ":wrong@"));
+    let ending = on_pool!(&books.pool, pool => {
+        Outbox::open(pool.clone(), "test").await.unwrap().relay(publisher, pending()).await
+    });
+    assert!(ending.unwrap_err().to_string().contains("refused the login"));
 }

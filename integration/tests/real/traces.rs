@@ -43,7 +43,7 @@ async fn ship_and_park(rig: &Rig) -> (Envelope, Envelope) {
     .finish(2)
     .await;
     tokio::select! {
-        () = outbox.relay(KafkaPublisher::builder(KAFKA).build().unwrap(), std::future::pending()) => unreachable!(),
+        _ = outbox.relay(KafkaPublisher::builder(KAFKA).build().unwrap(), std::future::pending()) => unreachable!(),
         mut shipped = shipments.peek(&shipments.name, 1) => (shipped.remove(0), rig.feed.dead_letters(1).await.remove(0)),
     }
 }

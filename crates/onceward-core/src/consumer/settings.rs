@@ -124,6 +124,9 @@ impl Settings {
             "the first `backoff` is above the longest; swap them".to_owned()
         } else if spans.iter().any(|span| *span > LONGEST_SPAN) {
             "a duration is over 100 years; set a shorter one".to_owned()
+        } else if self.fingerprint.is_some() && !self.deduplicates {
+            "a `fingerprint` is kept in a store, and this guarantee has none; leave it out"
+                .to_owned()
         } else if self.deduplicates && self.retention < schedule {
             format!(
                 "retries can take {schedule:?}, but the store would forget a message after {:?}; \

@@ -72,7 +72,8 @@ pub enum Problem {
     DependencyDown,
     /// So many messages were parked that only one is tried every 30 seconds.
     Braked,
-    /// Messages are held, and none has been settled for as long as the handler time-out.
+    /// Messages are held, and none has been settled for as long as the handler time-out, which a
+    /// longer backoff can cause too.
     Stalled,
 }
 

@@ -42,8 +42,10 @@ impl Content {
 
     /// The values at these JSON Pointers, however the body is spaced or ordered. A string or number
     /// compares as an id does, and a missing field as null.
-    pub fn json_fields<'a>(pointers: impl IntoIterator<Item = &'a str>) -> Self {
-        Self(Part::Fields(pointers.into_iter().map(Pointer::new).collect()))
+    pub fn json_fields(pointers: impl IntoIterator<Item = impl AsRef<str>>) -> Self {
+        Self(Part::Fields(
+            pointers.into_iter().map(|pointer| Pointer::new(pointer.as_ref())).collect(),
+        ))
     }
 
     pub(crate) fn check(&self) -> Result<(), String> {

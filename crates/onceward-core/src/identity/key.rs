@@ -16,7 +16,8 @@ const ESCAPED: &AsciiSet =
 /// What a store remembers a message by: `consumer:namespace:id`, in printable ASCII.
 ///
 /// Each part is percent-encoded. An id of over 256 bytes becomes `#` and its SHA-256. No broker,
-/// topic or position goes in, so a copy that comes another way has the same key.
+/// topic or position goes in, so a copy that comes another way has the same key. A key has at most
+/// 1,370 bytes.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Key(Arc<str>);
 

@@ -18,6 +18,8 @@ use serde::{Deserialize, Serialize};
 #[cfg(feature = "cache")]
 pub use self::cached::CachedStore;
 pub use self::record::{Record, State};
+// Unstable until it has a conformance suite.
+#[doc(hidden)]
 pub use self::transactional::{Admission, Entry, Fault, Terms, TransactionalStore};
 use crate::{Error, Key};
 
@@ -25,7 +27,7 @@ use crate::{Error, Key};
 ///
 /// Each item of a batch is atomic by itself, on the store's own clock, and gets one answer, in
 /// order. A key can repeat in a batch. After an error the call may or may not have taken effect,
-/// so every call is safe to repeat.
+/// so every call is safe to repeat. To choose a store at run time, use an `Arc<dyn DedupStore>`.
 #[async_trait]
 pub trait DedupStore: Send + Sync + 'static {
     /// Connects and checks the server's settings, before the first message.

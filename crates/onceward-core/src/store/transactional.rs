@@ -9,6 +9,10 @@ use crate::{Error, Key};
 ///
 /// Its [`DedupStore`] side counts attempts and remembers parked messages, outside the transaction
 /// that a failure rolls back. The usual path does not write there.
+#[diagnostic::on_unimplemented(
+    message = "`{Self}` cannot share a transaction with the handler",
+    note = "pass `Inbox::new(pool)`, or use this store with `.leased(store, handler)`"
+)]
 #[async_trait]
 pub trait TransactionalStore: DedupStore {
     /// What the handler writes through. Dropping it must roll back.

@@ -95,10 +95,19 @@ impl<DB: Database> Outbox<DB> {
 
     /// Publishes until `shutdown` resolves, and deletes each row once its broker has confirmed it.
     ///
-    /// Outages are waited out, and a message that is refused is tried for ever, holding up only its own
-    /// key. Run a relay in every process: one works, and another takes over within 6 s of its death.
-    pub async fn relay(&self, publisher: impl Publisher, shutdown: impl Future<Output = ()>) {
-        Relay::new(self, &publisher).run_until(shutdown).await;
+    /// A wrong address or password is an error at the start, except on RocketMQ, which needs a topic to
+    /// check. Later outages are waited out, and a message that is refused is tried for ever, holding up only
+    /// its own record key.
+    ///
+    /// Run a relay in every process: one works, and another takes over within 6 s of its death.
+    pub async fn relay(
+        self,
+        publisher: impl Publisher,
+        shutdown: impl Future<Output = ()>,
+    ) -> Result<(), Error> {
+        publisher.open().await?;
+        Relay::new(&self, &publisher).run_until(shutdown).await;
+        Ok(())
     }
 }
 

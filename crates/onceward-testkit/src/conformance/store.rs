@@ -1,8 +1,11 @@
+use std::sync::{Arc, Barrier};
 use std::time::Duration;
 
-use futures_util::future::join_all;
+use futures_util::future::try_join_all;
 use onceward_core::Key;
 use onceward_core::store::{Change, Claim, Claimed, DedupStore, Owner, Record, Tally};
+use tokio::runtime::Handle;
+use tokio::task::spawn_blocking;
 use tokio::time::{Instant, sleep};
 
 use super::{PATIENCE, fresh_name};
@@ -10,7 +13,8 @@ use super::{PATIENCE, fresh_name};
 const HOUR: Duration = Duration::from_hours(1);
 const BRIEF: Duration = Duration::from_millis(200);
 
-/// What a store does beyond the minimum. The default claims all of these; turn off what yours lacks.
+/// What a store does beyond the minimum. The default claims all of these; turn off what yours lacks, as in
+/// `let mut own = StoreCapabilities::default(); own.fencing_tokens = false;`.
 #[derive(Clone, Copy, Debug)]
 #[non_exhaustive]
 pub struct StoreCapabilities {
@@ -29,9 +33,15 @@ impl Default for StoreCapabilities {
 }
 
 /// Checks a store. Every store that `connect` returns must share the same records, as the stores of
-/// several processes would. The keys are new at each run.
+/// several processes would. The keys are new at each run. A store on the system's clock needs tokio's
+/// left running.
 pub async fn store<S: DedupStore>(capabilities: StoreCapabilities, connect: impl Fn() -> S) {
-    let suite = Suite { a: connect(), b: connect(), consumer: fresh_name(), capabilities };
+    let suite = Suite {
+        a: Arc::new(connect()),
+        b: Arc::new(connect()),
+        consumer: fresh_name(),
+        capabilities,
+    };
     for store in [&suite.a, &suite.b] {
         store.open().await.expect("the store opens");
     }
@@ -39,6 +49,7 @@ pub async fn store<S: DedupStore>(capabilities: StoreCapabilities, connect: impl
     suite.a_lapsed_lease_is_taken_over_and_its_owner_shut_out().await;
     suite.a_renewal_keeps_others_out().await;
     suite.keys_that_look_alike_stay_apart().await;
+    suite.the_longest_keys_are_kept_whole().await;
     if capabilities.exact_expiry {
         suite.a_finished_message_is_forgotten_after_its_retention().await;
     }
@@ -46,8 +57,8 @@ pub async fn store<S: DedupStore>(capabilities: StoreCapabilities, connect: impl
 }
 
 struct Suite<S> {
-    a: S,
-    b: S,
+    a: Arc<S>,
+    b: Arc<S>,
     consumer: String,
     capabilities: StoreCapabilities,
 }
@@ -68,7 +79,11 @@ async fn ask_until_acquired(store: &impl DedupStore, claim: &Claim) -> (Tally, O
     loop {
         match ask(store, claim).await {
             Claimed::Acquired { tally, fencing_token } => return (tally, fencing_token),
-            answer => assert!(Instant::now() < deadline, "{} is still {answer:?}", claim.key),
+            answer => assert!(
+                Instant::now() < deadline,
+                "{} is still {answer:?}; is the store's clock in milliseconds?",
+                claim.key
+            ),
         }
         sleep(BRIEF / 10).await;
     }
@@ -80,9 +95,18 @@ impl<S: DedupStore> Suite<S> {
     }
 
     async fn fifty_race_and_one_wins(&self) {
-        let claims: Vec<_> = (1..=50).map(|owner| self.claim("race", owner, HOUR)).collect();
-        let stores = [&self.a, &self.b].into_iter().cycle();
-        let answers = join_all(stores.zip(&claims).map(|(store, claim)| ask(store, claim))).await;
+        // On threads, since a store that blocks would run a task's claims one after another.
+        let start = Arc::new(Barrier::new(50));
+        let race = |(store, owner): (&Arc<S>, u64)| {
+            let (store, claim, start) =
+                (store.clone(), self.claim("race", owner, HOUR), start.clone());
+            spawn_blocking(move || {
+                start.wait();
+                Handle::current().block_on(ask(&store, &claim))
+            })
+        };
+        let racers = [&self.a, &self.b].into_iter().cycle().zip(1..=50).map(race);
+        let answers = try_join_all(racers).await.expect("every racer gets an answer");
         let winners =
             answers.iter().filter(|answer| matches!(answer, Claimed::Acquired { .. })).count();
         let waiting = answers.iter().filter(|answer| **answer == Claimed::Busy).count();
@@ -127,6 +151,20 @@ impl<S: DedupStore> Suite<S> {
             Claimed::Busy,
             "a renewed lease holds"
         );
+    }
+
+    async fn the_longest_keys_are_kept_whole(&self) {
+        // Each of these bytes takes three characters.
+        let name = format!("{:%<100}", self.consumer);
+        for last in [0xfe, 0xff] {
+            let key =
+                Key::new(&name, &"%".repeat(100), &[[0xff; 255].as_slice(), &[last]].concat());
+            let answer = ask(&self.a, &Claim::new(key, Owner(last.into()), HOUR, HOUR)).await;
+            assert!(
+                matches!(answer, Claimed::Acquired { .. }),
+                "long keys that differ only at their end stay apart"
+            );
+        }
     }
 
     async fn keys_that_look_alike_stay_apart(&self) {

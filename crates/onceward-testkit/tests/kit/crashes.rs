@@ -34,7 +34,12 @@ async fn a_kill_before_completion_warns_the_next_attempt_and_gives_it_the_same_k
             Step::BeforeMark => assert_eq!(warnings, [false, true]),
             _ => assert_eq!(warnings, [false], "{step:?}"),
         }
-        assert!(calls.iter().all(|call| call.key == "test::a" && call.attempt == 1), "{calls:?}");
+        assert!(
+            calls.iter().all(|call| call.key == calls[0].key
+                && call.key.ends_with("::a")
+                && call.attempt == 1),
+            "{calls:?}"
+        );
     }
 }
 
