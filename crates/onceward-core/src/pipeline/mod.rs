@@ -16,7 +16,7 @@ use futures_util::FutureExt;
 use futures_util::future::{BoxFuture, Either, join_all};
 use tokio::sync::{mpsc, watch};
 use tokio::task::{JoinError, JoinSet};
-use tokio::time::{Instant, Sleep, sleep_until, timeout_at};
+use tokio::time::{Instant, Sleep, sleep_until, timeout, timeout_at};
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::AbortOnDropHandle;
 use tracing::Instrument;
@@ -72,11 +72,17 @@ pub(crate) async fn run(parts: Parts, shutdown: impl Future<Output = ()>) -> Res
     let Parts { settings, sources, max_hold, guarantee, ledger, status, pauses } = parts;
     let (ledger, ledger_service) = ledger.unzip();
     let mut shutdown = pin!(shutdown);
-    let links = tokio::select! {
+    let mut links = Vec::new();
+    let early_ending = tokio::select! {
         biased;
-        () = &mut shutdown => return Ok(()),
-        links = connect(&settings, sources, ledger.as_ref()) => links?,
+        () = &mut shutdown => Some(Ok(())),
+        connected = connect(&settings, sources, ledger.as_ref(), &mut links) => connected.err().map(Err),
     };
+    if let Some(ending) = early_ending {
+        // A client's threads can crash a process that exits under them.
+        let _ = timeout(settings.drain_timeout, join_all(links.into_iter().map(Link::close))).await;
+        return ending;
+    }
     let _ledger_service = ledger_service
         .map(|service| AbortOnDropHandle::new(tokio::spawn(service.in_current_span())));
     let now = Instant::now();
@@ -112,15 +118,15 @@ async fn connect(
     settings: &Settings,
     sources: Vec<(Box<dyn MessageSource>, Id)>,
     ledger: Option<&Ledger>,
-) -> Result<Vec<Link>, Error> {
+    links: &mut Vec<Link>,
+) -> Result<(), Error> {
     if let Some(ledger) = ledger {
         ledger.open().await?;
     }
-    let mut links = Vec::new();
     for (source, id) in sources {
         links.push(Link::new(source.subscribe(&settings.name).await?.into(), id));
     }
-    Ok(links)
+    Ok(())
 }
 
 impl Pipeline {

@@ -1,10 +1,15 @@
 //! Settings that are refused, and shutdown.
 
 use std::future::pending;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use onceward_core::memory::{MemorySource, MemoryStore};
-use onceward_core::{Consumer, ConsumerBuilder, Id, Lanes, Message};
+use onceward_core::source::{Event, MessageSource, Receipt, Room, Subscription};
+use onceward_core::{
+    Consumer, ConsumerBuilder, DeadLetter, Error, Id, Lanes, Message, async_trait,
+};
 use onceward_testkit::{History, Tap};
 use serde_json::json;
 use tokio::time::{Instant, sleep};
@@ -77,4 +82,43 @@ async fn shutdown_keeps_its_deadline_when_the_store_and_the_broker_hang() {
     consumer.run_until(sleep(SECOND)).await.unwrap();
     assert!(start.elapsed() <= 6 * SECOND);
     assert_eq!(queue.unsettled(), 2);
+}
+
+/// Without a flag it refuses to subscribe. With one, it has nothing to deliver and notes its closing.
+#[derive(Clone)]
+struct Closable(Option<Arc<AtomicBool>>);
+
+#[async_trait]
+impl MessageSource for Closable {
+    async fn subscribe(&self, _: &str) -> Result<Box<dyn Subscription>, Error> {
+        self.0.as_ref().ok_or(Error::config("refused"))?;
+        Ok(Box::new(self.clone()))
+    }
+}
+
+#[async_trait]
+impl Subscription for Closable {
+    async fn receive(&self, _: Room) -> Result<Event, Error> {
+        pending().await
+    }
+
+    async fn settle(&self, _: &[Receipt]) {}
+
+    async fn park(&self, _: &[DeadLetter]) -> Vec<Result<(), Error>> {
+        Vec::new()
+    }
+
+    async fn close(&self) {
+        self.0.iter().for_each(|is_closed| is_closed.store(true, Ordering::Relaxed));
+    }
+}
+
+#[tokio::test]
+async fn a_source_that_is_refused_closes_those_before_it() {
+    let is_closed = Arc::<AtomicBool>::default();
+    let consumer =
+        Consumer::builder("test").source(Closable(Some(is_closed.clone()))).source(Closable(None));
+    let consumer = consumer.at_least_once(async |_: Message<u8>| Ok(()));
+    assert_eq!(consumer.run_until(pending()).await.unwrap_err().to_string(), "refused");
+    assert!(is_closed.load(Ordering::Relaxed));
 }
