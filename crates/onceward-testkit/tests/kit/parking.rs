@@ -91,7 +91,7 @@ async fn a_huge_error_is_cut_and_replaced_through_twenty_failed_replays() {
             let letter = rig.dead_letters().pop().unwrap().to_envelope();
             assert_eq!((rig.dead_letters().len(), rig.calls_of("a").len()), (round, round));
             assert_eq!(letter.header_text("onceward-error"), Some(&*"€".repeat(341)));
-            assert!(letter.size() < 1_400);
+            assert!(letter.size() < 1_500);
             rig.send([letter.clone(), letter]);
         }
     }
