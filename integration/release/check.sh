@@ -80,6 +80,8 @@ check_git() {
 
 check_packages() {
   local crate patches=()
+  # Cargo takes a packaged version for unchanging, and would reuse an earlier run's build of it.
+  rm -rf "$CARGO_TARGET_DIR"/debug/.fingerprint/onceward*
   cargo package --locked "${published[@]}"
   for crate in $(basename -a crates/*); do
     tar -xzf "$CARGO_TARGET_DIR/package/$crate-$version.crate" -C "$work" --touch
@@ -119,9 +121,11 @@ check_api() {
     CARGO_TARGET_DIR=$work/tool CARGO_PROFILE_RELEASE_OPT_LEVEL=0 cargo install --locked --root "$tools" cargo-semver-checks
   mkdir "$work/base"
   git archive "$base" | tar -x --touch -C "$work/base"
-  describe_api "$work/base" "$work/before"
   # Both share one target folder, where the other's output must not pass for fresh.
-  touch crates/*/src/lib.rs
+  (
+    trap 'find "$root"/{crates,examples,integration} -name lib.rs -exec touch {} +' EXIT
+    describe_api "$work/base" "$work/before"
+  )
   describe_api "$root" "$work/after"
   for file in "$work"/before/*.json; do
     cargo semver-checks --release-type minor --baseline-rustdoc "$file" --current-rustdoc "$work/after/${file##*/}"
