@@ -137,6 +137,23 @@ async fn a_mysql_transaction_that_has_ended_is_noticed_and_the_session_is_left_a
 }
 
 #[tokio::test]
+async fn every_transaction_on_one_mysql_connection_admits_its_message() {
+    let _servers = servers::shared().await;
+    let books = Books::on_mysql().await;
+    on_pool!(&books.pool, pool => SqlStore::new(pool.clone()).migrate().await.unwrap());
+    // A connection's first transaction decides how its statements are prepared.
+    for _ in 0..8 {
+        let inbox = Inbox::new(open::<sqlx::MySql>(&books.url, 1).await.unwrap());
+        for _ in 0..8 {
+            let entries = [Entry::new(Key::new("test", "", b"m-0"), 60 * SECOND)];
+            let (tx, admissions) = inbox.begin(&entries, Terms::new(60 * SECOND)).await.unwrap();
+            assert_eq!(admissions, [Admission::New]);
+            inbox.rollback(tx).await.unwrap();
+        }
+    }
+}
+
+#[tokio::test]
 async fn a_savepoint_works_and_already_applied_rolls_back_only_its_own_writes() {
     let _servers = servers::shared().await;
     let books = Books::on_postgres().await;

@@ -111,7 +111,8 @@ impl Dialect for MySql {
             "SET @onceward_lock = @@innodb_lock_wait_timeout, @onceward_idle = @@wait_timeout, \
              @onceward_writer = {}, @@innodb_lock_wait_timeout = {lock}, @@wait_timeout = {idle}; \
              BEGIN; SAVEPOINT onceward",
-            Owner::random().0
+            // A prepared statement keeps the variable's first type, so it must always fit a signed one.
+            Owner::random().0 >> 1
         )
     }
 
