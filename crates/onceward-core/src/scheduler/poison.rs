@@ -127,18 +127,3 @@ impl PoisonDetector {
             && witnesses >= self.suspects.clamp(1, ENOUGH_WITNESSES) as u64
     }
 }
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn only_a_message_that_has_been_sent_can_be_at_fault() {
-        for was_sent in [true, false] {
-            let (mut detector, mut case, now) = (PoisonDetector::default(), None, Instant::now());
-            detector.report(&mut case, false, was_sent, now);
-            detector.succeeded(None, now);
-            assert_eq!(detector.is_poison(&case.unwrap(), now + BENEFIT_OF_DOUBT), was_sent);
-        }
-    }
-}

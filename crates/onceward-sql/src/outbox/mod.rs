@@ -4,6 +4,8 @@ mod plain;
 mod refusals;
 mod relay;
 mod row;
+#[cfg(all(test, feature = "sqlite"))]
+mod tests;
 
 use std::sync::Arc;
 

@@ -40,7 +40,7 @@ pub(super) struct Relay<'a, DB: Database> {
     /// In milliseconds since 1970.
     confirmed_at: u64,
     /// Those that took nothing lately, and when to try them again.
-    resting_destinations: BTreeMap<String, Instant>,
+    pub(super) resting_destinations: BTreeMap<String, Instant>,
 }
 
 /// The positions that one step has tried.
@@ -50,7 +50,8 @@ struct Tried {
     failed: Vec<i64>,
 }
 
-enum Step {
+#[derive(Debug, PartialEq)]
+pub(super) enum Step {
     Worked,
     Idle,
     Standby,
@@ -109,7 +110,7 @@ impl<'a, DB: Database> Relay<'a, DB> {
         }
     }
 
-    async fn step(&mut self) -> Result<Step, Error> {
+    pub(super) async fn step(&mut self) -> Result<Step, Error> {
         let store = &self.outbox.store;
         if self.renewed.is_none_or(|renewed| renewed.elapsed() > LEASE / 2) {
             let asked = Instant::now();

@@ -1,32 +1,8 @@
 //! The scheduler's specification, by example.
 
-use super::{Rig, failed};
-use crate::base::Outcome::{self, *};
-use crate::base::{
-    Abilities, Capacity, Failure, Grouping, Isolation, Problem, Reason, Receipt, Redelivery,
-};
-
-const NOTHING: [[u64; 0]; 0] = [];
-const DOWN: Outcome =
-    DependencyDown { is_shared: false, was_sent: true, outcome_unknown: false, pause: None };
-
-fn capacity(places: usize, max_group_size: usize) -> Capacity {
-    Capacity {
-        grouping: Grouping::Batch,
-        places,
-        max_group_size,
-        follows_lanes: true,
-        abilities: Abilities::default(),
-    }
-}
-
-/// Holds one message for each letter of `lanes`, in that lane of stream 0. Their keys differ.
-fn holding(lanes: &str, places: usize, max_group_size: usize) -> Rig {
-    let mut rig = Rig::new(capacity(places, max_group_size), |_| {});
-    lanes.bytes().zip(0..).for_each(|(lane, id)| rig.admit(0, Some(lane.into()), Some(id)));
-    rig.after(0);
-    rig
-}
+use super::{DOWN, NOTHING, Rig, capacity, failed, holding};
+use crate::base::Outcome::*;
+use crate::base::{Failure, Isolation, Problem, Reason, Receipt, Redelivery};
 
 #[test]
 fn lanes_run_side_by_side_within_the_places_and_each_in_order() {
@@ -60,7 +36,7 @@ fn a_group_takes_the_heads_and_then_their_followers_and_is_halved_when_it_fails(
 fn a_backlog_is_watched_for_crashes_in_small_groups_that_grow_with_each_duplicate() {
     let mut rig = Rig::new(capacity(1, 100), |_| {});
     rig.scheduler.counts.applied = 1_000;
-    rig.redelivery = Redelivery::Possibly;
+    rig.next.redelivery = Redelivery::Possibly;
     (0..250).for_each(|id| rig.admit(0, None, Some(id)));
     rig.after(0);
     let watched_of_all = |outcome| {
@@ -88,7 +64,7 @@ fn after_its_last_attempt_a_message_is_settled_only_once_its_dead_letter_is_stor
     assert_eq!(rig.end(failed(5)), NOTHING);
     rig.parked(false);
     assert_eq!((rig.after(100), rig.settled.len()), (vec![], 0));
-    assert!(rig.scheduler.problems(rig.now).eq([Problem::DeadLettersDown]));
+    assert_eq!(rig.problems(), [Problem::DeadLettersDown]);
     rig.parked(true);
     assert_eq!((rig.after(0), rig.settled), (vec![vec![1]], vec![0]));
 }
@@ -139,7 +115,7 @@ fn a_message_that_reports_an_outage_while_others_succeed_becomes_poison() {
     rig.end(Applied);
     for (millis, is_poison) in [(10_000, false), (10_000, true)] {
         rig.end(DOWN);
-        assert!(rig.scheduler.problems(rig.now).eq([]), "its report is not believed");
+        assert_eq!(rig.problems(), [], "its report is not believed");
         assert_eq!((rig.after(millis).len(), rig.groups[0][0].is_poison), (1, is_poison));
     }
 }
@@ -155,7 +131,7 @@ fn a_suspect_of_crashes_waits_until_nothing_is_in_flight_and_runs_with_nothing_b
 #[test]
 fn suspects_of_crashes_that_keep_reporting_an_outage_leave_room_for_other_streams() {
     let mut rig = Rig::new(capacity(3, 1), |settings| settings.buffer.messages = 6);
-    (0..3).for_each(|id| rig.admit(id.into(), None, Some(id)));
+    (0..3).for_each(|id| rig.admit(id, None, Some(id)));
     rig.after(0);
     assert!(rig.scheduler.room(0).is_empty());
     for _ in 0..1_000 {
@@ -186,12 +162,12 @@ fn a_message_that_reported_an_outage_gets_a_turn_among_endless_duplicates() {
 #[test]
 fn messages_with_one_affinity_key_share_a_group_or_follow_each_other_unless_one_hangs() {
     let mut rig = Rig::new(capacity(9, 2), |_| {});
-    rig.affinity = Some(1);
+    rig.next.affinity = Some(1);
     for id in 0..5 {
         rig.admit(0, None, Some(id));
     }
     assert_eq!(rig.after(0), [[0, 1]]);
-    rig.affinity = Some(2);
+    rig.next.affinity = Some(2);
     rig.admit(0, None, Some(5));
     assert_eq!(rig.after(0), [vec![0, 1], vec![5]]);
     assert_eq!(rig.end(Applied), [vec![5], vec![2, 3]]);

@@ -24,7 +24,7 @@ enum State {
 struct Message {
     stream: u64,
     lane: Option<u64>,
-    id: Option<u8>,
+    id: Option<u64>,
     state: State,
 }
 
@@ -62,8 +62,8 @@ impl Model {
             2..=10 => {
                 let (stream, lane) =
                     (self.revoked + random.u64(..2), random.u64(..5).checked_sub(1));
-                let id = random.u8(..12).checked_sub(1);
-                self.rig.affinity = random.u64(..4).checked_sub(1);
+                let id = random.u64(..12).checked_sub(1);
+                self.rig.next.affinity = random.u64(..4).checked_sub(1);
                 self.rig.admit(stream, lane, id);
                 self.messages.push(Message { stream, lane, id, state: State::Idle });
             }
