@@ -166,6 +166,11 @@ impl RateLimits {
         });
     }
 
+    #[cfg(test)]
+    pub(super) fn known_keys(&self) -> usize {
+        self.keys.len()
+    }
+
     pub(super) fn listed_as_throttled(&self) -> impl Iterator<Item = Ticket> {
         self.wakes.iter().flat_map(|(_, key)| &self.keys[key].throttled).map(|(_, ticket)| *ticket)
     }

@@ -303,6 +303,45 @@ mod tests {
         }
     }
 
+    fn one_message(took: Duration) -> Sample {
+        Sample {
+            size: 1,
+            finished: 1,
+            applied: 1,
+            took,
+            time_each: Some(took),
+            is_contended: false,
+            failures: 0,
+        }
+    }
+
+    #[test]
+    fn a_wider_way_starts_only_when_the_narrow_ones_groups_have_ended() {
+        let (now, took) = (Instant::now(), Duration::from_millis(1));
+        let mut strategies = Strategies::new(CAPACITY, now);
+        for (way, has_groups, places) in
+            [(2, true, 16), (1, true, 2), (0, false, 16), (1, false, 2), (0, true, 0)]
+        {
+            strategies.change_to(way, has_groups, now);
+            assert_eq!(strategies.places(), places, "way {way}");
+        }
+        for (others, places) in [(1, 0), (0, 16)] {
+            strategies.ended(one_message(took), others, true, now + took);
+            assert_eq!(strategies.places(), places);
+        }
+    }
+
+    #[test]
+    fn a_group_that_began_before_the_measurement_is_left_out_of_it() {
+        let (now, took) = (Instant::now(), Duration::from_millis(1));
+        let mut strategies = Strategies::new(CAPACITY, now);
+        strategies.measure_after(now);
+        for (end, counted) in [(now + took, 0), (now + 2 * took, 1)] {
+            strategies.ended(one_message(took), 0, true, end);
+            assert_eq!(strategies.all[0].finished as usize, counted);
+        }
+    }
+
     #[test]
     fn a_group_that_hangs_in_its_turn_does_not_hold_up_the_rest() {
         let now = Instant::now();

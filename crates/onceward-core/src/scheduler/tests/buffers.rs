@@ -59,6 +59,17 @@ fn the_fullest_stream_is_the_one_with_the_largest_share_of_the_messages_or_of_th
 }
 
 #[test]
+fn a_stream_with_few_messages_and_more_bytes_than_any_other_is_the_fullest() {
+    let mut rig = small(9);
+    rig.fill(0, &"a".repeat(30));
+    rig.next.bytes = 2_000;
+    rig.fill(1, "bb");
+    rig.after(0);
+    rig.after(250);
+    assert_eq!(rig.pauses, [(1, true)]);
+}
+
+#[test]
 fn no_stream_pauses_while_every_place_is_taken_or_work_waits_for_an_outage_to_end() {
     let mut rig = small(1).with(&"a".repeat(32));
     rig.after(250);
@@ -88,6 +99,19 @@ fn a_message_that_would_only_ask_again_does_not_keep_its_stream_from_pausing() {
         rig.fill(0, &"a".repeat(31));
         rig.after(5_000);
         assert_eq!(rig.pauses.len(), pauses, "{outcomes:?}");
+    }
+}
+
+#[test]
+fn nor_does_a_message_whose_move_to_the_waiting_room_was_put_off() {
+    for deferrals in [0, 1] {
+        let mut rig = small(2).with("a");
+        rig.scheduler.queue[rig.groups[0][0].ticket].history.deferrals = deferrals;
+        rig.end_group(0, [NotRun]);
+        rig.scheduler.set_paused(true, rig.now);
+        rig.fill(0, &"a".repeat(31));
+        rig.after(250);
+        assert_eq!(rig.pauses.len(), deferrals as usize);
     }
 }
 

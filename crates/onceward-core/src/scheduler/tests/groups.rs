@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use super::{DOWN, NOTHING, Rig, capacity, failed, failure, holding};
 use crate::base::Outcome::*;
-use crate::base::{Capacity, Failure, Grouping, Isolation, Receipt, Redelivery, Report};
+use crate::base::{Abilities, Capacity, Failure, Grouping, Isolation, Receipt, Redelivery, Report};
 use crate::scheduler::Scheduler;
 
 /// It has seen one quick group, so that time does not limit the next.
@@ -50,6 +50,18 @@ fn a_group_is_no_larger_than_its_most_wary_member_allows() {
 }
 
 #[test]
+fn groups_take_savepoints_once_their_messages_fail_where_the_database_has_them() {
+    let abilities = Abilities { has_savepoints: true, ..Abilities::default() };
+    let mut rig =
+        Rig::new(Capacity { abilities, ..capacity(1, 200) }, |_| {}).with(&"a".repeat(300));
+    assert_eq!(rig.groups[0][0].saves_every, None);
+    rig.end_group(0, [FailedInGroup].into_iter().chain(vec![NotRun; 199]));
+    rig.after(0);
+    rig.end(Applied);
+    assert_eq!(rig.groups[0][0].saves_every, Some(44));
+}
+
+#[test]
 fn a_failure_in_a_group_makes_groups_smaller_where_there_are_no_savepoints() {
     let mut rig = holding(&"a".repeat(300), 1, 200);
     rig.end_group(0, [FailedInGroup].into_iter().chain(vec![NotRun; 199]));
@@ -65,6 +77,29 @@ fn a_follower_is_not_blamed_for_what_happened_while_its_head_is_unfinished() {
         rig.end_group(0, [NotRun, outcome.clone()]);
         assert_eq!((rig.after(0), rig.groups[0][1].attempts), (vec![vec![0, 1]], 0), "{outcome:?}");
     }
+}
+
+#[test]
+fn a_follower_that_is_a_duplicate_is_settled_although_its_head_is_unfinished() {
+    let mut rig = holding("aa", 1, 2);
+    rig.end_group(0, [NotRun, Duplicate]);
+    assert_eq!((rig.after(0), rig.settled), (vec![vec![0]], vec![1]));
+}
+
+#[test]
+fn affinity_keys_that_hang_together_all_let_their_messages_go_and_then_hold_again() {
+    let mut rig = Rig::new(capacity(9, 1), |_| {});
+    for (affinity, lanes) in [(1, "ab"), (2, "cd")] {
+        rig.next.affinity = Some(affinity);
+        rig = rig.with(lanes);
+    }
+    rig.until(|rig| rig.groups.len() == 4);
+    (0..4).for_each(|_| drop(rig.end(Applied)));
+    for (affinity, lanes) in [(1, "ab"), (2, "cd")] {
+        rig.next.affinity = Some(affinity);
+        rig = rig.with(lanes);
+    }
+    assert_eq!(rig.after(0), [[4], [6]]);
 }
 
 #[test]

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use super::{NOTHING, Rig, capacity, failed, holding};
 use crate::base::Outcome::{self, *};
-use crate::base::{Failure, Reason, Wait};
+use crate::base::{Failure, Problem, Reason, Wait};
 
 fn stopping(places: usize) -> Rig {
     let mut rig = Rig::new(capacity(places, 1), |settings| settings.stop_lane_after_park = true);
@@ -50,6 +50,16 @@ fn a_dead_letter_that_was_not_stored_is_sent_again_ever_more_slowly() {
     }
     rig.parked(true);
     assert_eq!((rig.problems(), rig.scheduler.counts().parked), (vec![], 1));
+}
+
+#[test]
+fn the_dead_letter_queue_is_not_reported_as_down_for_a_message_that_was_revoked() {
+    let mut rig = holding("a", 1, 1);
+    rig.end(failed(5));
+    rig.parked(false);
+    assert_eq!(rig.problems(), [Problem::DeadLettersDown]);
+    rig.revoke(0);
+    assert_eq!(rig.problems(), []);
 }
 
 #[test]

@@ -84,3 +84,32 @@ fn a_probe_keeps_the_rate_too() {
         }
     }
 }
+
+#[test]
+fn behind_a_store_that_stalls_only_two_calls_are_on_their_way() {
+    for rates in BOTH_KINDS {
+        let mut rig = limited(rates, 1).with("abc");
+        rig.until(|rig| rig.groups.len() == 2);
+        assert_eq!(rig.after(10_000), [[0], [1]]);
+        assert_eq!((rig.scheduler.next_wake(rig.now) - rig.now).as_millis(), 5);
+        *lock(&rig.groups[0][0].arrival.allowance) = None;
+        assert_eq!(rig.after(5), [[0], [1], [2]]);
+    }
+}
+
+#[test]
+fn a_key_releases_only_as_many_of_its_messages_as_may_start() {
+    let mut rig = limited([None, Some(10.0)], 1).with("abcd");
+    let due = rig.scheduler.rates.next_release().unwrap();
+    assert_eq!(rig.scheduler.rates.release(|_| true, due).len(), 1);
+}
+
+#[test]
+fn a_key_is_forgotten_once_it_is_open_and_nothing_is_on_its_way() {
+    let mut rig = limited([None, Some(10.0)], 1).with("a");
+    rig.after(1_000);
+    assert_eq!(rig.scheduler.rates.known_keys(), 1);
+    call(&mut rig, Applied);
+    rig.after(250);
+    assert_eq!(rig.scheduler.rates.known_keys(), 0);
+}

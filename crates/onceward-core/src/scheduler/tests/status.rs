@@ -51,6 +51,7 @@ fn a_consumer_is_stalled_when_it_has_had_work_for_a_handlers_time_and_settled_no
     rig.scheduler.set_paused(true, rig.now);
     assert_eq!((rig.scheduler.is_paused(), rig.problems()), (true, vec![]));
     rig.scheduler.set_paused(false, rig.now);
+    assert!(!rig.scheduler.is_paused());
     is_stalled_in_time(&mut rig);
 }
 
@@ -78,6 +79,15 @@ fn the_oldest_message_of_each_stream_is_shown_with_its_age_and_its_attempts() {
             .map(|oldest| (oldest.age.as_millis(), oldest.attempts))
             .eq([(50, 2), (10, 0)])
     );
+}
+
+#[test]
+fn the_oldest_message_is_found_wherever_the_queue_keeps_it() {
+    let mut rig = holding("ab", 2, 1);
+    rig.after(40);
+    rig.end(Applied);
+    rig.fill(0, "c");
+    assert_eq!(rig.scheduler.oldest(false, rig.now)[0].age, Duration::from_millis(40));
 }
 
 #[test]
