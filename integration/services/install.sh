@@ -30,14 +30,14 @@ provide() {
   install_package "$package" "$prefix"
 }
 
-# install_package PACKAGE PREFIX: installs once, then puts the package's programs on PATH.
+# install_package PACKAGE PREFIX [NEEDED...]: installs once, then puts the package's programs on PATH.
 install_package() {
   if [ ! -e "$2/.installed" ]; then
     command -v micromamba >/dev/null ||
       fail "installing $1 needs micromamba: https://mamba.readthedocs.io/en/latest/installation/micromamba-installation.html"
     echo "installing $1" >&2
     rm -rf "$2"
-    (umask 022 && micromamba create -q -y -p "$2" --override-channels -c conda-forge "$1" >&2)
+    (umask 022 && micromamba create -q -y -p "$2" --override-channels -c conda-forge "$1" "${@:3}" >&2)
     touch "$2/.installed"
   fi
   PATH=$2/bin:$PATH
@@ -70,7 +70,7 @@ provide_nats() { install_go "github.com/nats-io/nats-server/v2@v$nats_version" "
 
 provide_postgres() {
   case $versions in
-    oldest) install_package postgresql=12 "$home/programs/postgresql-12" ;;
+    oldest) install_package postgresql=12 "$home/programs/postgresql-12" tzdata ;;
     *) provide 'postgresql>=15' initdb postgres pg_isready ;;
   esac
 }
@@ -118,7 +118,8 @@ unpack_debian() {
 
 provide_mariadb() {
   local dir=$home/programs/mariadb
-  unpack_debian "$dir" mariadb-server-core mariadb-server mariadb-client-core liburing2 libpmem1 libndctl6 libdaxctl1 libkmod2 libnuma1
+  unpack_debian "$dir" mariadb-server-core mariadb-server mariadb-client-core libaio1 libaio1t64 \
+    liburing2 libpmem1 libndctl6 libdaxctl1 libkmod2 libnuma1
   PATH=$dir/usr/bin:$dir/usr/sbin:$PATH
   LD_LIBRARY_PATH=$dir/usr/lib/$(uname -m)-linux-gnu
   export LD_LIBRARY_PATH

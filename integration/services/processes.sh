@@ -106,6 +106,8 @@ ssl_options.certfile = $tls/server.crt
 ssl_options.keyfile = $tls/server.key
 management.tcp.ip = 127.0.0.1
 management.tcp.port = 17673
+# The default from version 4, which tests exceed.
+max_message_size = 16777216
 CONFIG
   run_rabbitmq rabbitmq onceward 17674
 }
@@ -174,6 +176,7 @@ stop_redis() { halt redis TERM; }
 # run_postgres NAME PORT SSL LOGIN
 run_postgres() {
   local dir=$data/$1 as_owner=(env)
+  provide_postgres
   mkdir -p "$dir"
   if [ "$(id -u)" = 0 ]; then
     chown 65534:65534 "$dir"
@@ -205,8 +208,8 @@ start_mariadb() {
   local dir=$data/mysql
   provide_mariadb
   local settings=(--no-defaults "--user=$(id -un)" "--basedir=$home/programs/mariadb/usr" "--datadir=$dir")
-  [ -e "$dir/mysql" ] || mariadb-install-db "${settings[@]}" --auth-root-authentication-method=normal >"$data/mysql.log" 2>&1 ||
-    fail "MariaDB could not be set up; see $data/mysql.log"
+  [ -e "$dir/mysql" ] || mariadb-install-db "${settings[@]}" --auth-root-authentication-method=normal \
+    --skip-test-db >"$data/mysql.log" 2>&1 || fail "MariaDB could not be set up; see $data/mysql.log"
   : >"$data/mysql.log"
   launch mysql mariadbd "${settings[@]}" --bind-address=127.0.0.1 --port=17306 --socket=mysql.sock --max-connections=300 \
     --character-set-server=utf8mb4
@@ -242,8 +245,8 @@ authority() { cat "$tls/ca.pem"; }
 start_servers() {
   local name pid starting=() failed=
   bash "$here/certificates.sh" "$tls" || fail "making certificates needs OpenSSL 3; see $tls/openssl.log"
-  # Before both of its servers start side by side.
-  [[ $* != *postgres* ]] || provide_postgres
+  # Before both of its servers start side by side. In a subshell, since it may bring an old openssl.
+  [[ $* != *postgres* ]] || (provide_postgres)
   [[ $* != *-[123]* ]] || prepare_nodes
   for name in "$@"; do
     live_pid "$name" >/dev/null && continue

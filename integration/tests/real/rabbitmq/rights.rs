@@ -54,7 +54,14 @@ async fn a_user_who_may_not_write_reads_letters_only_on_their_word_that_there_is
     let list =
         format!("dlq list --name billing --amqp {}", host.user([LEAST[0], "", LEAST[2]]).await);
     assert!(json(&list, 2).await["error"].as_str().unwrap().contains("amq.default"));
-    assert_eq!(json(&format!("{list} --no-delivery-limit"), 0).await["waiting"], 1_100);
+    let on_their_word = format!("{list} --no-delivery-limit");
+    if servers::are_oldest() {
+        assert!(
+            json(&on_their_word, 2).await["error"].as_str().unwrap().contains("from RabbitMQ 4")
+        );
+    } else {
+        assert_eq!(json(&on_their_word, 0).await["waiting"], 1_100);
+    }
     assert!(host.letters().await == letters);
 }
 

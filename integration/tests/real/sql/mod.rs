@@ -174,7 +174,15 @@ async fn a_read_only_database_means_no_handler_call() {
         books
             .execute(format!("ALTER ROLE {role} SET default_transaction_read_only = {value}"))
             .await;
-        books.execute(format!("SELECT pg_terminate_backend(pid, 5000) FROM pg_stat_activity WHERE usename = '{role}'")).await;
+        let sessions = format!("SELECT pid FROM pg_stat_activity WHERE usename = '{role}'");
+        // Before version 14, `pg_terminate_backend` cannot wait.
+        books
+            .execute(format!(
+                "DO $$ DECLARE old int; BEGIN FOR old IN {sessions} LOOP
+                   WHILE pg_terminate_backend(old) LOOP PERFORM pg_sleep(0.01); END LOOP;
+                 END LOOP; END $$"
+            ))
+            .await;
     };
     let harness = Harness::with_store(Inbox::new(pool), |consumer, inbox| {
         identified(consumer).max_attempts(1).transactional(inbox, PlaceOrder::default())
