@@ -31,7 +31,7 @@ static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
 const EXIT_CODES: &str = "\
 Exit codes:
   0    Done
-  1    Not found, or `doctor` found a risk
+  1    Not found, could not be changed, or `doctor` found a risk
   2    A flag or the input is wrong
   3    A server failed, or refused the connection
   130  Interrupted";

@@ -47,7 +47,7 @@ enum Width {
 }
 
 impl Width {
-    /// RabbitMQ's dead letters for the types, which differ from the standard's.
+    /// RabbitMQ's codes for the types, which differ from the standard's.
     fn of(kind: u8) -> Option<Self> {
         Some(match kind {
             b'V' => Self::Fixed(0),

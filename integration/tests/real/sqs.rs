@@ -122,7 +122,9 @@ async fn a_redrive_policy_is_reported_on_the_source_and_refused_on_the_dead_lett
     let (feed, theirs) = (Feed::new(Broker::Sqs, 1).await, fresh_name());
     let doctor = format!("doctor {}", aimed_at(&feed));
     feed.subscribe().await.close().await;
-    json(&doctor, 0).await;
+    assert_eq!(json(&doctor, 0).await["checks"][0]["result"], "ok");
+    let unnamed = json(&format!("doctor --sqs {}", feed.queue_url()), 0).await;
+    assert_eq!(unnamed["checks"][0]["result"], "not checked");
 
     sqs::create_queue(&theirs).await;
     let policy = json!({"deadLetterTargetArn": format!("arn:aws:sqs:elasticmq:000000000000:{theirs}"), "maxReceiveCount": 3});

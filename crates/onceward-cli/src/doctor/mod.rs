@@ -165,7 +165,12 @@ async fn rocketmq(servers: &Servers, address: &str) -> Result<Outcome> {
 }
 
 async fn sqs(servers: &Servers, url: &str) -> Result<Outcome> {
-    Ok(Outcome::Checked(SqsSource::new(url).risks(servers.name.as_deref()).await?))
+    let risks = SqsSource::new(url).risks(servers.name.as_deref()).await?;
+    Ok(if risks.is_empty() && servers.name.is_none() {
+        Outcome::NotChecked("to check them all, give the consumer with --name")
+    } else {
+        Outcome::Checked(risks)
+    })
 }
 
 async fn redis(servers: &Servers, url: &str) -> Result<Outcome> {

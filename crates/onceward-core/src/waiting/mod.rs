@@ -2,7 +2,7 @@
 //!
 //! [`enter`] writes them, [`drain`] is the source that gives them back, [`watch`] keeps the sums, and [`sweep`]
 //! deletes what was applied elsewhere.
-//! `docs/waiting.md` has the races, and what settles each.
+//! `docs/architecture.md` has the races, and what settles each.
 
 mod drain;
 mod enter;
@@ -49,7 +49,8 @@ impl WaitingRoom {
             return match flag.is_set(&**store).await {
                 Ok(true) => Err(Error::config(
                     "messages may be left in this consumer's waiting room, which its settings no longer name; \
-                     put `waiting_room` back, and run without `retry_later` until the room is empty",
+                     put `waiting_room` back, and run without `retry_later` and `stop_lane_after_park` until \
+                     the room is empty",
                 )),
                 // The second is a store that cannot be peeked into, and so never had a room.
                 Ok(false) | Err(Error::Config(_)) => Ok(None),
