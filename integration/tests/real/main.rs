@@ -18,6 +18,7 @@ mod kafka_transactions;
 mod keys;
 mod lending;
 mod manual;
+mod migrating;
 mod monitoring;
 mod nats;
 mod outbox;
