@@ -7,7 +7,7 @@ export FILE
 TARGET := $(or $(CARGO_TARGET_DIR),target)
 SERVICES := bash integration/services/services.sh
 
-.PHONY: help run test services services-stop services-remove simulate chaos versions bench lint release-check
+.PHONY: help run test services services-stop services-remove simulate mutants chaos versions bench lint release-check
 
 help: ## List the targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "%-16s %s\n", $$1, $$2 }' $(MAKEFILE_LIST)
@@ -29,6 +29,9 @@ services-remove: ## Stop the servers and delete their data
 
 simulate: ## Run the simulation on SEEDS seeds, or replay one (SEED=n)
 	SEEDS=$(SEEDS) cargo test --locked --release -p onceward-testkit --test kit -- --nocapture simulation::every_seed
+
+mutants: ## Break the scheduler, the offsets and the outbox in small ways, and list what no test notices
+	bash integration/mutants.sh
 
 chaos: services ## Run the full crash matrix and print its tables (CHAOS='--only clusters --rounds 1')
 	cargo build --locked --release --workspace --bins

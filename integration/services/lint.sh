@@ -6,7 +6,7 @@ cd "$(dirname "$0")/../.."
 . integration/services/install.sh
 
 provide shellcheck shellcheck
-shellcheck --external-sources .ci/run .ci/layers integration/*/*.sh
+shellcheck --external-sources .ci/run .ci/layers integration/*.sh integration/*/*.sh
 
 provide_python python-lint integration/services/lint-requirements.txt
 scripts=(integration/*/*.py examples/sidecar/python/*.py)

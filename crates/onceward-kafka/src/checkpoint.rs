@@ -138,6 +138,19 @@ mod tests {
     }
 
     #[test]
+    fn the_cap_is_filled_to_its_last_byte_with_whole_runs() {
+        for (cap, text) in [
+            (16, ""),
+            (17, "onceward/1 7 - - "),
+            (18, "onceward/1 7 - - "),
+            (19, "onceward/1 7 - - BB"),
+            (21, "onceward/1 7 - - BBBC"),
+        ] {
+            assert_eq!(write(7, None, [8..9, 10..12], cap), text);
+        }
+    }
+
+    #[test]
     fn another_topic_starts_over_but_a_copy_in_another_cluster_keeps_its_offset() {
         let read_as = |id: Option<TopicId>| read(700, id.as_ref(), STORED.as_bytes());
         assert_eq!(read_as(Some(TopicId { topic: 1, ..id() })), Resume::FromTheStart);

@@ -64,6 +64,21 @@ mod tests {
 
     use super::*;
 
+    #[test]
+    fn an_offset_that_was_fetched_or_lies_before_the_commit_is_a_rewind() {
+        let mut offsets = Offsets::resuming(5, Vec::new());
+        assert_eq!(
+            (offsets.first(), [4, 5].map(|at| offsets.is_rewind(at))),
+            (None, [true, false])
+        );
+        offsets.fetched(7);
+        offsets.fetched(8);
+        assert_eq!(
+            (offsets.first(), [8, 9].map(|at| offsets.is_rewind(at))),
+            (Some(7), [true, false])
+        );
+    }
+
     proptest! {
         #![proptest_config(Config { rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Config::default() })]
 
