@@ -92,6 +92,22 @@ CONFIG
   : >"$data/kafka.log"
   launch kafka java -Xmx1g -cp "$jars/lib/*" kafka.Kafka "$dir/server.properties"
   await kafka grep -q 'Kafka Server started' "$data/kafka.log"
+  await kafka kafka_has_loaded_groups
+  # After SIGKILL it loads its groups twice. If the loads overlap, it serves them half loaded:
+  # dead members stay, and every rebalance waits for them, whatever the client.
+  if grep -q 'Ignored load completion from __consumer_offsets' "$data/kafka.log"; then
+    echo 'Kafka mixed up two loads of its groups, and is started again' >&2
+    stop_kafka
+    start_kafka
+  fi
+}
+
+# True also if it has begun no load.
+kafka_has_loaded_groups() {
+  awk '!/__consumer_offsets/ { next }
+    /Scheduling (un)?loading of metadata/ { is_loading = 1; epoch = "with epoch " $NF " " }
+    /Finished loading of metadata/ && index($0, epoch) || /Ignored load completion/ { is_loading = 0 }
+    END { exit is_loading }' "$data/kafka.log"
 }
 
 stop_kafka() { halt kafka TERM; }
