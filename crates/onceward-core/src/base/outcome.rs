@@ -180,6 +180,11 @@ impl Rule<'_> {
         matches!(self.store, Signal::Down | Signal::Maybe)
     }
 
+    /// Whether the handler spent an attempt, or the store is down.
+    pub(crate) fn has_failed(&self) -> bool {
+        matches!(self.attempt, Attempt::Spent(_)) || self.store == Signal::Down
+    }
+
     /// Whether only the head of a lane may follow it. Any other message counts as not run.
     pub(crate) fn is_for_heads(&self) -> bool {
         use Next::*;

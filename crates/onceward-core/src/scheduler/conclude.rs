@@ -95,9 +95,9 @@ impl Scheduler {
         if self.breakers.observe(ticket, &rule, is_believed, now) && !is_believed {
             // That probe proved nothing, so its turn goes to the next that is ready.
             self.queue.send_to_back(ticket);
-            // A reporter's probe opens the breaker again, so each of a backlog of duplicates would cost a wait.
-            self.is_reporters_turn &=
-                !matches!(rule.next, Next::Probe | Next::Settle | Next::Follow);
+            // A reporter's probe opens the breaker again, so it follows only a probe that failed.
+            // Otherwise each duplicate, stopped lane or busy key in a backlog would cost a wait.
+            self.is_reporters_turn &= rule.has_failed();
         }
 
         match rule.counter {

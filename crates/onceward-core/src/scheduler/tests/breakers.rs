@@ -2,9 +2,9 @@
 
 use std::time::Duration;
 
-use super::{DOWN, NOTHING, Rig, capacity, failed, holding};
+use super::{DOWN, NOTHING, Rig, capacity, failed, failure, holding};
 use crate::base::Outcome::{self, *};
-use crate::base::{Problem, Settings, Ticket, Wait};
+use crate::base::{Isolation, Problem, Settings, Ticket, Wait};
 use crate::scheduler::breakers::{Breakers, Circuit};
 
 /// The number of the message that opens the breaker for parking, from 1.
@@ -105,12 +105,30 @@ fn those_that_reported_an_outage_take_turns_with_the_rest_as_probes_and_go_first
     assert_eq!([DOWN, DOWN, DOWN, DOWN, Applied].map(&mut probe_after), [1, 0, 2, 1, 0]);
 }
 
-#[test]
-fn a_backlog_of_duplicates_drains_without_a_wait_while_a_dependency_is_down() {
+/// Message 0 has reported an outage, and message 1 is the probe.
+fn probing() -> Rig {
     let mut rig = holding("abcd", 1, 1);
     rig.end(DOWN);
     assert_eq!(rig.after(200), [[1]]);
-    assert_eq!([(); 3].map(|()| rig.end(Duplicate)), [[[2]], [[3]], [[0]]]);
+    rig
+}
+
+#[test]
+fn a_backlog_that_needs_no_handler_is_passed_without_a_wait_while_a_dependency_is_down() {
+    for outcome in [Duplicate, Busy, CopyOfParked(failure(1)), Refused(failure(5))] {
+        let mut rig = probing();
+        let probes = [(); 3].map(|()| rig.end(outcome.clone()));
+        assert_eq!(probes, [[[2]], [[3]], [[0]]], "{outcome:?}");
+    }
+    assert_eq!(probing().end(Suspected(Isolation::Consumer)), [[2]]);
+}
+
+#[test]
+fn after_a_probe_that_failed_it_is_the_turn_of_one_that_reported_the_outage() {
+    assert_eq!(probing().end(failed(1)), [[0]]);
+    let mut rig = probing();
+    rig.end(StoreDown);
+    assert_eq!(rig.after(100), [[0]]);
 }
 
 /// Message 0 has reported an outage twice, and message 1 succeeded in between.

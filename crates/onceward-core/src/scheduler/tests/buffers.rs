@@ -46,9 +46,9 @@ fn the_fullest_stream_pauses_when_places_stay_empty_and_resumes_at_a_quarter() {
 
 #[test]
 fn the_fullest_stream_is_the_one_with_the_largest_share_of_the_messages_or_of_the_bytes() {
-    for (messages, fullest) in [(10, 1), (31, 0)] {
+    for (messages, bytes_each, fullest) in [(10, 100, 1), (31, 4, 0)] {
         let mut rig = small(9);
-        rig.next.bytes = 100;
+        rig.next.bytes = bytes_each;
         rig.fill(0, &"a".repeat(messages));
         rig.next.bytes = 2_200;
         rig.fill(1, "b");
