@@ -159,6 +159,13 @@ mod tests {
     }
 
     #[test]
+    fn what_was_finished_is_skipped_on_a_broker_that_tells_no_topic_ids() {
+        let finished = vec![8..9, 10..12];
+        let text = write(7, None, finished.clone(), 4_096);
+        assert_eq!(read(7, None, text.as_bytes()), Resume::Skipping(finished));
+    }
+
+    #[test]
     fn foreign_damaged_or_moved_metadata_skips_nothing() {
         assert_eq!(read(699, Some(&id()), STORED.as_bytes()), NOTHING);
         let texts = ["B", "Bv", "B!", " more", "______________AB", "Bn___________f"]

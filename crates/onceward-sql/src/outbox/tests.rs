@@ -4,9 +4,11 @@ use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use async_trait::async_trait;
-use onceward_core::{Envelope, Error, Header, HeaderValue, Outgoing, Publisher};
+use metrics_exporter_prometheus::PrometheusBuilder;
+use onceward_core::{Envelope, Error, Header, HeaderValue, MessageIds, Outgoing, Publisher};
 use sqlx::{Sqlite, SqlitePool};
 use tempfile::TempDir;
+use tokio::time::Instant;
 
 use super::Outbox;
 use super::relay::{Relay, Step};
@@ -222,13 +224,46 @@ async fn a_destination_that_takes_nothing_rests_so_that_it_cannot_fill_every_rea
     for (first, rests) in [("a! b!", true), ("a! b! c", false), ("a!", false)] {
         let (rig, broker) = (Rig::with(first).await, Broker::refusing("!"));
         let mut relay = Relay::new(&rig.outbox, &broker);
+        let before = Instant::now();
         relay.step().await.unwrap();
-        assert_eq!(relay.resting_destinations.contains_key("out"), rests, "{first}");
+        let rests_until = relay.resting_destinations.get("out");
+        assert_eq!(rests_until.map(|until| *until > before), rests.then_some(true), "{first}");
         rig.add("out", "x").await;
         rig.prolong_waits().await;
         drain(&mut relay).await;
         assert_eq!(broker.calls(), format!("{first} | x"));
     }
+}
+
+#[tokio::test]
+async fn a_destination_that_rests_gets_nothing_meanwhile_and_holds_up_no_other() {
+    let (rig, broker, rest) = (Rig::with("a").await, Broker::default(), Duration::from_hours(1));
+    rig.add("other", "b").await;
+    let mut relay = Relay::new(&rig.outbox, &broker);
+    relay.resting_destinations.insert("out".to_owned(), Instant::now() + rest);
+    for expected in ["b", "a"] {
+        drain(&mut relay).await;
+        assert_eq!(broker.calls(), expected);
+        skip_ahead(rest).await;
+    }
+}
+
+#[tokio::test]
+async fn refused_messages_are_counted_in_a_metric_and_their_records_expire() {
+    let recorder = PrometheusBuilder::new().build_recorder();
+    let _recording = metrics::set_default_local_recorder(&recorder);
+    let (rig, broker) = (Rig::with("a! b! c").await, Broker::refusing("!"));
+    let mut relay = Relay::new(&rig.outbox, &broker);
+    relay.step().await.unwrap();
+    rig.prolong_waits().await;
+    drain(&mut relay).await;
+    let shown = recorder.handle().render();
+    assert!(shown.contains("onceward_outbox_refused_messages{outbox=\"default\"} 2\n"), "{shown}");
+
+    let minutes_kept = "SELECT (expires_at - (record->>'failed_at')) / 60000 FROM onceward_claims
+                        WHERE dedup_key LIKE 'onceward:refused:%'";
+    let minutes: Vec<i64> = sqlx::query_scalar(minutes_kept).fetch_all(&rig.pool).await.unwrap();
+    assert_eq!(minutes, [10, 10]);
 }
 
 #[tokio::test]
@@ -284,6 +319,15 @@ async fn a_running_relay_sends_every_byte_as_it_was_enqueued_and_under_its_id() 
     };
     rig.outbox.clone().relay(broker.clone(), is_sent).await.unwrap();
     assert_eq!(broker.calls.lock().unwrap()[0][0].envelope, envelope.with_message_id(id));
+}
+
+#[tokio::test]
+async fn a_message_without_an_id_gets_one_of_the_kind_that_was_chosen() {
+    let mut rig = Rig::with("").await;
+    rig.outbox = rig.outbox.message_ids(MessageIds::snowflake(7).unwrap());
+    let id = rig.enqueue(Outgoing::new("out", Envelope::new("body"))).await.unwrap();
+    let id: u64 = str::from_utf8(&id).unwrap().parse().unwrap();
+    assert_eq!((id >> 12) % 1_024, 7, "the machine");
 }
 
 #[tokio::test]
