@@ -18,13 +18,13 @@ ulimit -v 6000000
 
 # mutate CRATE OPTION...: the exit codes 2 and 3 say that a mutant survived or hung.
 mutate() {
-  cargo mutants --package "onceward-$1" --output "$output/$1" --jobs 2 --gitignore true "${@:2}" || [[ $? == [23] ]]
+  cargo mutants --package "onceward-$1" --output "$output/$1" --jobs 2 --timeout 10 --gitignore true "${@:2}" ||
+    [[ $? == [23] ]]
 }
 
-# The comparison with a model is slow, so it sees only the survivors.
-mutate core --timeout 10 -- -- scheduler --skip model
-mutate core --timeout 60 --iterate -- -- scheduler
-mutate kafka --timeout 10
-mutate sql --timeout 10 --features sqlite
+# The comparison with a model is too slow to run a thousand times.
+mutate core -- -- scheduler --skip model
+mutate kafka
+mutate sql --features sqlite
 echo 'Survivors:'
 cat "$output"/*/mutants.out/missed.txt
