@@ -94,7 +94,7 @@ CONFIG
   await kafka grep -q 'Kafka Server started' "$data/kafka.log"
   await kafka kafka_has_loaded_groups
   # After SIGKILL it loads its groups twice. If the loads overlap, it serves them half loaded:
-  # dead members stay, and every rebalance waits for them, whatever the client.
+  # dead members stay, and every rebalance waits for them.
   if grep -q 'Ignored load completion from __consumer_offsets' "$data/kafka.log"; then
     echo 'Kafka mixed up two loads of its groups, and is started again' >&2
     stop_kafka
