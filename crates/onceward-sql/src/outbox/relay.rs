@@ -21,7 +21,8 @@ const LEASE: Duration = Duration::from_secs(5);
 const STANDBY_POLL: Duration = Duration::from_millis(500);
 /// A wake-up can come before its commit, so the polls after one start short. Other processes' rows are found
 /// by polling alone: PostgreSQL's `NOTIFY` would make all commits that enqueue take turns.
-const IDLE_POLLS: (Duration, Duration) = (Duration::from_millis(1), Duration::from_millis(100));
+const SHORTEST_POLL: Duration = Duration::from_millis(1);
+const LONGEST_POLL: Duration = Duration::from_millis(100);
 /// How soon an operator's retry or skip is noticed.
 const REFUSALS_INTERVAL: Duration = Duration::from_secs(1);
 const RETRY_DELAY: Duration = Duration::from_secs(1);
@@ -89,18 +90,14 @@ impl<'a, DB: Database> Relay<'a, DB> {
     }
 
     async fn work(&mut self) {
-        let (shortest, longest) = IDLE_POLLS;
-        let mut poll = shortest;
+        let mut poll = SHORTEST_POLL;
         loop {
             let step = timeout(STEP_TIMEOUT, self.step()).await;
             match step
                 .unwrap_or_else(|elapsed| Err(Error::backend("a server did not answer", elapsed)))
             {
-                Ok(Step::Worked) => poll = shortest,
-                Ok(Step::Idle) => {
-                    let is_woken = timeout(poll, self.outbox.enqueued.notified()).await.is_ok();
-                    poll = if is_woken { shortest } else { longest.min(poll * 2) };
-                }
+                Ok(Step::Worked) => poll = SHORTEST_POLL,
+                Ok(Step::Idle) => poll = self.idle(poll).await,
                 Ok(Step::Standby) => sleep(STANDBY_POLL).await,
                 Err(error) => {
                     tracing::warn!(%error, "the relay failed; its messages stay in the outbox");
@@ -108,6 +105,12 @@ impl<'a, DB: Database> Relay<'a, DB> {
                 }
             }
         }
+    }
+
+    /// Waits for a wake-up, but no longer than `poll`. Returns the next poll.
+    pub(super) async fn idle(&self, poll: Duration) -> Duration {
+        let is_woken = timeout(poll, self.outbox.enqueued.notified()).await.is_ok();
+        if is_woken { SHORTEST_POLL } else { LONGEST_POLL.min(poll * 2) }
     }
 
     pub(super) async fn step(&mut self) -> Result<Step, Error> {

@@ -302,6 +302,17 @@ async fn one_relay_works_until_it_ends_or_finds_that_another_has_its_lease() {
 }
 
 #[tokio::test]
+async fn an_idle_relay_polls_ever_more_seldom_until_a_message_is_enqueued() {
+    let (rig, broker) = (Rig::with("").await, Broker::default());
+    let (relay, mut poll) = (Relay::new(&rig.outbox, &broker), Duration::from_millis(16));
+    for (enqueued, millis) in [("", 32), ("", 64), ("", 100), ("", 100), ("a", 1), ("", 2)] {
+        rig.add("out", enqueued).await;
+        poll = relay.idle(poll).await;
+        assert_eq!(poll.as_millis(), millis);
+    }
+}
+
+#[tokio::test]
 async fn a_running_relay_sends_every_byte_as_it_was_enqueued_and_under_its_id() {
     let (rig, broker) = (Rig::with("").await, Arc::new(Broker::default()));
     let mut envelope = Envelope::new("body")

@@ -236,3 +236,23 @@ fn an_affinity_key_is_suggested_once_when_groups_keep_colliding() {
         assert_eq!(rig.suggestions, suggestions);
     }
 }
+
+#[test]
+fn one_group_at_a_time_takes_over_when_groups_side_by_side_collide() {
+    let (mut rig, took) = (warmed_up(Grouping::Transaction, 2), Duration::from_millis(10));
+    let mut sizes_in_each_round = Vec::new();
+    for _ in 0..100 {
+        (0..20).for_each(|_| rig.admit(0, None, Some(rig.sent)));
+        let sizes = Vec::from_iter(rig.after(0).iter().map(Vec::len));
+        let collides = sizes.len() > 1 && sizes.iter().any(|size| *size > 1);
+        let (outcome, time_each) =
+            if collides { (Contended, None) } else { (Applied, Some(Duration::from_micros(100))) };
+        rig.now += took;
+        for jobs in std::mem::take(&mut rig.groups) {
+            let outcomes = jobs.iter().map(|job| (job.ticket, outcome.clone())).collect();
+            rig.scheduler.ran(Report { outcomes, time_each, took }, rig.now);
+        }
+        sizes_in_each_round.push(sizes);
+    }
+    assert_eq!(sizes_in_each_round[80..], [[8]; 20]);
+}
