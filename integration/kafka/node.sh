@@ -14,7 +14,7 @@ case ${1:-} in
       javac -proc:none -cp "$jars/lib/*" -d "$jars/classes" "$here/SizePolicy.java"
     ;;
   run)
-    "${java[@]}" kafka.tools.StorageTool format -t b25jZXdhcmQtb3duLXRlcw -c "$2"
+    "${java[@]}" kafka.tools.StorageTool format --ignore-formatted -t b25jZXdhcmQtb3duLXRlcw -c "$2"
     exec "${java[@]}" kafka.Kafka "$2"
     ;;
   *) fail "usage: $0 install | run FILE" ;;

@@ -10,6 +10,7 @@ use onceward_core::{Envelope, Error, Outgoing, Reason};
 use tokio::sync::Notify;
 
 use crate::offsets::Offsets;
+use crate::record::RecordId;
 
 /// What may wait here for each partition. librdkafka's own queue is the real prefetch.
 const QUEUE_MESSAGES: usize = 2_048;
@@ -154,6 +155,7 @@ pub(crate) struct Partition {
     pub(crate) topic: Arc<str>,
     pub(crate) number: i32,
     pub(crate) offsets: Offsets,
+    pub(crate) last_fetched: Option<RecordId>,
     /// The last commit, unless it is known to have failed.
     pub(crate) committed: Option<Commit>,
     /// Whether the consumer wants none of its deliveries now.
@@ -181,6 +183,17 @@ impl Partition {
             Some(defect) => delivery.unreadable(Reason::Undecodable, defect),
             None => delivery,
         });
+    }
+
+    /// Where to read from once this stream has ended, unless it has fetched nothing. A transaction's
+    /// outputs end with their stream, so what has finished since the last commit must run again too.
+    pub(crate) fn restart_at(&self, is_transactional: bool) -> Option<i64> {
+        let first = self.offsets.first()?;
+        if is_transactional {
+            Some(self.committed.as_ref().map_or(first, |commit| commit.offset))
+        } else {
+            self.offsets.resume_at()
+        }
     }
 
     /// Whether the commit says anything new, or the last one is due to be renewed.

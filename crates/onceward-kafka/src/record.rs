@@ -6,13 +6,34 @@ use std::{ptr, slice};
 
 use bytes::BytesMut;
 use onceward_core::{Envelope, Header, HeaderValue};
-use rdkafka::bindings::{rd_kafka_header_get_all, rd_kafka_message_headers};
+use rdkafka::Timestamp;
+use rdkafka::bindings::{
+    rd_kafka_header_get_all, rd_kafka_message_headers, rd_kafka_message_leader_epoch,
+};
 use rdkafka::message::{BorrowedMessage, Message, OwnedHeaders};
 use rdkafka::producer::FutureRecord;
 use rdkafka::types::RDKafkaRespErr::RD_KAFKA_RESP_ERR_NO_ERROR as OK;
 
 /// Kafka's protocol has no message id, so this header stands in for one.
 const MESSAGE_ID: &str = "message_id";
+
+/// Tells a record from another that took its offset after the log was cut.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct RecordId {
+    offset: i64,
+    leader_epoch: i32,
+    /// For brokers that have no epochs.
+    timestamp: Timestamp,
+}
+
+impl RecordId {
+    #[expect(unsafe_code, reason = "rdkafka does not give a record's leader epoch")]
+    pub(crate) fn of(message: &BorrowedMessage<'_>) -> Self {
+        // SAFETY: the message is alive, and came from a consumer.
+        let leader_epoch = unsafe { rd_kafka_message_leader_epoch(message.ptr()) };
+        Self { offset: message.offset(), leader_epoch, timestamp: message.timestamp() }
+    }
+}
 
 pub(crate) fn to_envelope(message: &BorrowedMessage<'_>) -> Envelope {
     let (body, key) = (message.payload(), message.key());

@@ -2,6 +2,7 @@
 
 mod child;
 mod cluster;
+mod cut_log;
 mod exit;
 mod large_letters;
 mod positions;

@@ -1,6 +1,9 @@
 //! Polls the consumer on a thread of its own, so that group membership never depends on handlers,
 //! and a rebalance can wait for them without blocking the runtime.
 
+#[cfg(test)]
+mod tests;
+
 use std::sync::{Arc, PoisonError};
 use std::time::{Duration, Instant};
 
@@ -18,6 +21,7 @@ use crate::committer::{Committer, Mode};
 use crate::membership::{Membership, QUERY_TIMEOUT};
 use crate::offsets::Offsets;
 use crate::options::Options;
+use crate::record::RecordId;
 use crate::topic_ids::TopicIds;
 use crate::transactor::{Failure, Transactor};
 use crate::{parts, record};
@@ -142,23 +146,45 @@ impl Poller {
     /// Reads every partition again from its last commit.
     fn seek_back(&self, cause: &Error) -> Result<(), Error> {
         tracing::warn!(error = %cause, "a transaction was aborted; its inputs are read again");
-        for mut partition in self.shared.end_streams(|_| true) {
-            // One that has fetched nothing stands where it should.
-            let last_commit = partition.committed.as_ref().map(|commit| commit.offset);
-            let start = partition.offsets.first().map(|first| last_commit.unwrap_or(first));
-            let (topic, number) = (partition.topic.clone(), partition.number);
-            let rewound = self.consumer.resume(&list_of([&mut partition])).and_then(|()| {
-                start.map_or(Ok(()), |start| {
-                    self.consumer.seek(&topic, number, Offset::Offset(start), QUERY_TIMEOUT)
-                })
-            });
-            rewound.map_err(|error| self.settings.options.error("cannot seek back", error))?;
-            let resume_at = start.or(partition.offsets.resume_at());
-            let offsets = resume_at.map(|offset| Offsets::resuming(offset, Vec::new()));
-            self.shared.lock().assign(&topic, number, i64::MAX, offsets.unwrap_or_default());
+        for partition in self.shared.end_streams(|_| true) {
+            let start = partition.restart_at(self.settings.is_transactional);
+            self.restart(partition, start)?;
         }
         // An output that can never be written would otherwise spin.
         std::thread::sleep(PATIENCE);
+        Ok(())
+    }
+
+    /// The log may have been cut at `offset`, and then old receipts name other records. So the stream ends, and
+    /// the next one starts with what it left undone below that offset.
+    fn follow_rewind(&self, stream: u64, offset: i64) -> Result<(), Error> {
+        for partition in self.shared.end_streams(|partition| partition.stream == stream) {
+            let undone = partition.restart_at(self.settings.is_transactional);
+            let start = undone.map_or(offset, |undone| undone.min(offset));
+            tracing::warn!(
+                topic = &*partition.topic,
+                partition = partition.number,
+                offset,
+                start,
+                "the log went back to an earlier offset; the partition is read again"
+            );
+            self.restart(partition, Some(start))?;
+        }
+        Ok(())
+    }
+
+    /// Gives the partition of an ended stream a new one. Without a `start`, the client stands where it should.
+    fn restart(&self, mut ended: Partition, start: Option<i64>) -> Result<(), Error> {
+        let (topic, number) = (ended.topic.clone(), ended.number);
+        let rewound = self.consumer.resume(&list_of([&mut ended])).and_then(|()| {
+            start.map_or(Ok(()), |start| {
+                self.consumer.seek(&topic, number, Offset::Offset(start), QUERY_TIMEOUT)
+            })
+        });
+        rewound.map_err(|error| self.settings.options.error("cannot seek back", error))?;
+        let resume_at = start.or(ended.offsets.resume_at());
+        let offsets = resume_at.map(|offset| Offsets::resuming(offset, Vec::new()));
+        self.shared.lock().assign(&topic, number, i64::MAX, offsets.unwrap_or_default());
         Ok(())
     }
 
@@ -177,15 +203,17 @@ impl Poller {
             || (self.settings.skip_tombstones && envelope.body.is_none());
 
         let mut assignment = self.shared.lock();
-        let Some(mut stream) = assignment.stream_of(topic, number) else { return Ok(()) };
-        if assignment.partitions[&stream].offsets.is_rewind(offset) {
-            // The log was truncated, so old receipts would name other messages.
-            drop(assignment);
-            self.shared.end_streams(|partition| partition.stream == stream);
-            assignment = self.shared.lock();
-            stream = assignment.assign(topic, number, i64::MAX, Offsets::default());
-        }
+        let Some(stream) = assignment.stream_of(topic, number) else { return Ok(()) };
         let Some(partition) = assignment.partitions.get_mut(&stream) else { return Ok(()) };
+        let id = RecordId::of(message);
+        // In a rebalance the client pauses from its own thread, and can miss that it has just handed a record out.
+        if partition.last_fetched.replace(id) == Some(id) {
+            return Ok(());
+        }
+        if partition.offsets.is_rewind(offset) {
+            drop(assignment);
+            return self.follow_rewind(stream, offset);
+        }
         if !partition.offsets.fetched(offset) || is_passed_over {
             partition.offsets.finished(offset);
             return Ok(());
