@@ -22,9 +22,9 @@ mutate() {
     [[ $? == [23] ]]
 }
 
-# The comparison with a model is too slow to run a thousand times.
+# The comparison with a model, and the poller on a mock broker, are too slow to run for each mutant.
 mutate core -- -- scheduler --skip model
-mutate kafka
+mutate kafka -- -- --skip poller
 mutate sql --features sqlite
 echo 'Survivors:'
 cat "$output"/*/mutants.out/missed.txt

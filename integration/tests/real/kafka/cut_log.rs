@@ -12,6 +12,15 @@ use super::positions::commit_of;
 use super::{admin_of, offsets_of, settle};
 use crate::common::*;
 
+async fn create_on_broker(servers: &str, name: &str, broker: i32) {
+    let (admin, replicas) = (admin_of(servers), [&[broker][..]]);
+    let topic = NewTopic::new(name, 1, TopicReplication::Variable(&replicas));
+    eventually("the topic is made", async || {
+        admin.create_topics([&topic], &AdminOptions::new()).await.unwrap()[0].is_ok()
+    })
+    .await;
+}
+
 async fn send(servers: &str, topic: &str, numbers: Range<usize>) {
     let record = |number: usize| Outgoing::new(topic, Envelope::new(number.to_string()));
     let publisher = KafkaPublisher::builder(servers).build().unwrap();
@@ -36,12 +45,9 @@ async fn what_was_unfinished_below_the_cut_comes_again_and_old_receipts_settle_n
     let _servers = servers::shared().await;
     let mut cluster = Cluster::start("").await;
     let (servers, name) = (cluster.address.clone(), fresh_name());
-    let topic = NewTopic::new(&name, 1, TopicReplication::Variable(&[&[1]]));
-    let admin = admin_of(&servers);
-    eventually("the topic is made", async || {
-        admin.create_topics([&topic], &AdminOptions::new()).await.unwrap()[0].is_ok()
-    })
-    .await;
+    // The group's coordinator stays up, so that the member keeps its partition.
+    create_on_broker(&servers, "__consumer_offsets", 0).await;
+    create_on_broker(&servers, &name, 1).await;
 
     send(&servers, &name, 0..10).await;
     let segment = File::options().write(true).open(cluster.segment_on_second(&name)).unwrap();
