@@ -13,6 +13,8 @@ use tokio::runtime::Handle;
 use crate::options::{ClientLog, LARGEST_RECORD, Options};
 
 pub(crate) const START_TIMEOUT: Duration = Duration::from_secs(10);
+/// The brokers of a cluster learn of a new topic one by one, so a topic is missing only after this long.
+const PROPAGATION: Duration = Duration::from_secs(2);
 const BROKER_DEFAULT: i32 = -1;
 const REPLICAS: i32 = 3;
 /// Limits on a record's size, to try in turn. Hosted services allow less than a broker does.
@@ -56,7 +58,7 @@ impl<'a> Topics<'a> {
     }
 
     pub(crate) fn require(&self, topic: &str) -> Result<(), Error> {
-        if self.exists(topic)? {
+        if appears_within(PROPAGATION, || self.exists(topic))? {
             return Ok(());
         }
         Err(self
@@ -79,12 +81,8 @@ impl<'a> Topics<'a> {
         let admin: AdminClient<_> = admin.map_err(|error| self.options.creation_error(error))?;
         Handle::current().block_on(self.create(&admin, topic, keeps_for_ever)).map_err(failed)?;
         // A consumer that subscribes before the brokers know of a topic looks again only minutes later.
-        let deadline = Instant::now() + START_TIMEOUT;
-        while !self.exists(topic)? {
-            if Instant::now() >= deadline {
-                return Err(failed("it did not appear in time".to_owned()));
-            }
-            self.client.poll(Duration::from_millis(50));
+        if !appears_within(START_TIMEOUT, || self.exists(topic))? {
+            return Err(failed("it did not appear in time".to_owned()));
         }
         Ok(())
     }
@@ -175,6 +173,33 @@ impl<'a> Topics<'a> {
             None | Some(RDKafkaErrorCode::LeaderNotAvailable) => Ok(true),
             Some(RDKafkaErrorCode::UnknownTopicOrPartition) => Ok(false),
             Some(code) => Err(self.options.error(&format!("refuses the topic {topic:?}"), code)),
+        }
+    }
+}
+
+fn appears_within(
+    limit: Duration,
+    mut exists: impl FnMut() -> Result<bool, Error>,
+) -> Result<bool, Error> {
+    let deadline = Instant::now() + limit;
+    while !exists()? {
+        if Instant::now() >= deadline {
+            return Ok(false);
+        }
+        std::thread::sleep(Duration::from_millis(50));
+    }
+    Ok(true)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_topic_that_a_broker_does_not_know_yet_is_asked_for_again_up_to_the_limit() {
+        for (limit, appears) in [(Duration::from_secs(600), true), (Duration::ZERO, false)] {
+            let mut answers = [false, false, true].into_iter();
+            assert_eq!(appears_within(limit, || Ok(answers.next().unwrap())).unwrap(), appears);
         }
     }
 }
