@@ -201,6 +201,9 @@ impl Committer {
                 if !commit.metadata.is_empty() {
                     entry.set_metadata(&commit.metadata);
                 }
+                if let Some(epoch) = partition.offsets.leader_epoch() {
+                    native::set_last_leader_epoch(&mut batch.offsets, epoch);
+                }
                 batch.outputs.extend(partition.take_outputs_below(offset));
                 batch.commits.push((*stream, commit));
             }

@@ -90,7 +90,8 @@ impl Membership {
         self.check(Duration::ZERO)?;
 
         let (state, mut uncommitted) = (self.state(), Vec::new());
-        for (commit, metadata) in commits.elements().iter().zip(native::metadata(&commits)) {
+        let details = native::metadata(&commits).into_iter().zip(native::leader_epochs(&commits));
+        for (commit, (metadata, epoch)) in commits.elements().iter().zip(details) {
             let (topic, number) = (commit.topic(), commit.partition());
             let end = ends.as_ref().ok().and_then(|ends| ends.find_partition(topic, number));
             let end = match end.map(|end| end.offset()) {
@@ -104,7 +105,8 @@ impl Membership {
                             // A log that was cut gives those offsets to other records.
                             let is_cut = finished.last().is_some_and(|last| last.end > end);
                             finished.retain(|_| state.committer.keeps_finished() && !is_cut);
-                            (commit.offset(), Offsets::resuming(offset, finished))
+                            let offsets = Offsets::resuming(offset, finished);
+                            (commit.offset(), offsets.with_leader_epoch(epoch))
                         }
                         Resume::FromTheStart => {
                             tracing::warn!(

@@ -1,7 +1,7 @@
 //! The calls of librdkafka that rdkafka does not wrap.
 #![expect(
     unsafe_code,
-    reason = "rdkafka has no topic ids and no commit with a result and a time limit, and panics on metadata that is not UTF-8"
+    reason = "rdkafka has no topic ids, leader epochs or commit with a result and a time limit, and panics on metadata that is not UTF-8"
 )]
 
 use std::ffi::{CStr, CString};
@@ -54,6 +54,22 @@ pub(crate) fn metadata(list: &TopicPartitionList) -> Vec<Vec<u8>> {
         };
         entries(list.ptr()).iter().map(of).collect()
     }
+}
+
+/// The leader epoch of each entry, in the list's order.
+pub(crate) fn leader_epochs(list: &TopicPartitionList) -> Vec<Option<i32>> {
+    // SAFETY: the entries belong to the borrowed list.
+    unsafe {
+        let of = |entry| c::rd_kafka_topic_partition_get_leader_epoch(ptr::from_ref(entry));
+        entries(list.ptr()).iter().map(of).map(|epoch| (epoch >= 0).then_some(epoch)).collect()
+    }
+}
+
+/// Gives the list's last entry a leader epoch.
+pub(crate) fn set_last_leader_epoch(list: &mut TopicPartitionList, epoch: i32) {
+    let Some(last) = list.count().checked_sub(1) else { return };
+    // SAFETY: the entry is within the list, of which we have the only borrow.
+    unsafe { c::rd_kafka_topic_partition_set_leader_epoch((*list.ptr()).elems.add(last), epoch) }
 }
 
 /// Asks for the ids of topics. It leaves out those that are missing, and all if the brokers have no ids.

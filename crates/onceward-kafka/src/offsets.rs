@@ -1,4 +1,5 @@
 use std::collections::{BTreeSet, VecDeque};
+use std::mem;
 use std::ops::Range;
 
 /// Where a partition's next reader must resume: with 7 and 9 done and 8 running, at 8.
@@ -11,12 +12,50 @@ pub(crate) struct Offsets {
     after_last: Option<i64>,
     /// What an earlier owner finished, and is still to be fetched.
     inherited: VecDeque<Range<i64>>,
+    /// Of the newest record that this owner or an earlier one fetched. A log is cut only as its leader changes.
+    leader_epoch: Option<i32>,
+    is_start_validated: bool,
 }
 
 impl Offsets {
     /// Goes on from a commit, above which these were finished.
     pub(crate) fn resuming(offset: i64, finished: Vec<Range<i64>>) -> Self {
         Self { after_last: Some(offset), inherited: finished.into(), ..Self::default() }
+    }
+
+    pub(crate) fn with_leader_epoch(self, leader_epoch: Option<i32>) -> Self {
+        Self { leader_epoch, ..self }
+    }
+
+    pub(crate) fn leader_epoch(&self) -> Option<i32> {
+        self.leader_epoch
+    }
+
+    /// The offset and epoch at which this owner started, if its first record leaves open whether the log
+    /// has been cut below them. Only the broker can tell, and it is asked once.
+    pub(crate) fn start_to_validate(
+        &mut self,
+        offset: i64,
+        epoch: Option<i32>,
+    ) -> Option<(i64, i32)> {
+        let start = (self.after_last?, self.leader_epoch?);
+        let may_be_cut = self.first.is_none() && (self.is_rewind(offset) || self.is_newer(epoch));
+        (may_be_cut && !mem::replace(&mut self.is_start_validated, true)).then_some(start)
+    }
+
+    /// Takes the epoch of the record that is fetched next.
+    pub(crate) fn enter_epoch(&mut self, epoch: Option<i32>) {
+        // No earlier owner saw a newer record, so the rest of what it finished was cut off.
+        if self.is_newer(epoch) {
+            self.inherited.clear();
+        }
+        if self.inherited.is_empty() {
+            self.leader_epoch = epoch;
+        }
+    }
+
+    fn is_newer(&self, epoch: Option<i32>) -> bool {
+        self.leader_epoch.is_some() && epoch > self.leader_epoch
     }
 
     /// Whether the log has moved back to or before an offset that was fetched already.
@@ -77,6 +116,42 @@ mod tests {
             (offsets.first(), [8, 9].map(|at| offsets.is_rewind(at))),
             (Some(7), [true, false])
         );
+    }
+
+    fn resumed_in(epoch: Option<i32>) -> Offsets {
+        Offsets::resuming(5, vec![6..7, 8..10]).with_leader_epoch(epoch)
+    }
+
+    #[test]
+    fn the_start_is_validated_once_if_the_first_record_is_below_it_or_of_a_newer_epoch() {
+        for (offset, epoch, start) in
+            [(5, 2, None), (5, 3, None), (5, 4, Some((5, 3))), (0, 1, Some((5, 3)))]
+        {
+            let mut offsets = resumed_in(Some(3));
+            assert_eq!(
+                [(); 2].map(|()| offsets.start_to_validate(offset, Some(epoch))),
+                [start, None]
+            );
+        }
+        assert_eq!(resumed_in(None).start_to_validate(0, Some(4)), None);
+        let mut running = resumed_in(Some(3));
+        running.fetched(5);
+        assert_eq!(running.start_to_validate(6, Some(4)), None);
+    }
+
+    #[test]
+    fn a_record_of_a_newer_epoch_is_handled_even_at_an_offset_that_was_finished() {
+        let read = |committed, epochs: [i32; 3]| {
+            let mut offsets = resumed_in(committed);
+            let handled = (6..).zip(epochs).filter(|(offset, epoch)| {
+                offsets.enter_epoch(Some(*epoch));
+                offsets.fetched(*offset)
+            });
+            (Vec::from_iter(handled.map(|(offset, _)| offset)), offsets.leader_epoch())
+        };
+        assert_eq!(read(Some(3), [2, 2, 2]), (vec![7], Some(3)));
+        assert_eq!(read(Some(3), [3, 3, 4]), (vec![7, 8], Some(4)));
+        assert_eq!(read(None, [3, 3, 4]), (vec![7], None));
     }
 
     proptest! {

@@ -21,7 +21,7 @@ const MESSAGE_ID: &str = "message_id";
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct RecordId {
     offset: i64,
-    leader_epoch: i32,
+    pub(crate) leader_epoch: Option<i32>,
     /// For brokers that have no epochs.
     timestamp: Timestamp,
 }
@@ -30,7 +30,8 @@ impl RecordId {
     #[expect(unsafe_code, reason = "rdkafka does not give a record's leader epoch")]
     pub(crate) fn of(message: &BorrowedMessage<'_>) -> Self {
         // SAFETY: the message is alive, and came from a consumer.
-        let leader_epoch = unsafe { rd_kafka_message_leader_epoch(message.ptr()) };
+        let epoch = unsafe { rd_kafka_message_leader_epoch(message.ptr()) };
+        let leader_epoch = (epoch >= 0).then_some(epoch);
         Self { offset: message.offset(), leader_epoch, timestamp: message.timestamp() }
     }
 }

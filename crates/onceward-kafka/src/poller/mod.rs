@@ -24,7 +24,7 @@ use crate::options::Options;
 use crate::record::RecordId;
 use crate::topic_ids::TopicIds;
 use crate::transactor::{Failure, Transactor};
-use crate::{parts, record};
+use crate::{native, parts, record};
 
 const TICK: Duration = Duration::from_millis(50);
 /// A pause throws away what was prefetched, so a full partition gets this long to drain first.
@@ -184,8 +184,21 @@ impl Poller {
         rewound.map_err(|error| self.settings.options.error("cannot seek back", error))?;
         let resume_at = start.or(ended.offsets.resume_at());
         let offsets = resume_at.map(|offset| Offsets::resuming(offset, Vec::new()));
-        self.shared.lock().assign(&topic, number, i64::MAX, offsets.unwrap_or_default());
+        let offsets = offsets.unwrap_or_default().with_leader_epoch(ended.offsets.leader_epoch());
+        self.shared.lock().assign(&topic, number, i64::MAX, offsets);
         Ok(())
+    }
+
+    /// Seeks with an epoch, so that the client asks the broker where that ended, and goes back there if it is
+    /// below the offset. By itself the client does so only for a leader that changes while it reads.
+    fn validate(&self, topic: &str, number: i32, (offset, epoch): (i64, i32)) -> Result<(), Error> {
+        let mut list = TopicPartitionList::new();
+        let added = list.add_partition_offset(topic, number, Offset::Offset(offset));
+        native::set_last_leader_epoch(&mut list, epoch);
+        added
+            .and_then(|()| self.consumer.seek_partitions(list, QUERY_TIMEOUT))
+            .and_then(|list| list.elements().iter().try_for_each(|entry| entry.error()))
+            .map_err(|error| self.settings.options.error("cannot seek back", error))
     }
 
     fn enqueue(&self, message: &BorrowedMessage<'_>) -> Result<(), Error> {
@@ -206,6 +219,10 @@ impl Poller {
         let Some(stream) = assignment.stream_of(topic, number) else { return Ok(()) };
         let Some(partition) = assignment.partitions.get_mut(&stream) else { return Ok(()) };
         let id = RecordId::of(message);
+        if let Some(start) = partition.offsets.start_to_validate(offset, id.leader_epoch) {
+            drop(assignment);
+            return self.validate(topic, number, start);
+        }
         // In a rebalance the client pauses from its own thread, and can miss that it has just handed a record out.
         if partition.last_fetched.replace(id) == Some(id) {
             return Ok(());
@@ -214,6 +231,7 @@ impl Poller {
             drop(assignment);
             return self.follow_rewind(stream, offset);
         }
+        partition.offsets.enter_epoch(id.leader_epoch);
         if !partition.offsets.fetched(offset) || is_passed_over {
             partition.offsets.finished(offset);
             return Ok(());

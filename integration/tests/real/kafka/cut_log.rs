@@ -2,9 +2,11 @@
 
 use std::fs::File;
 use std::ops::Range;
+use std::sync::{Arc, Mutex};
 
+use futures_util::future::join_all;
 use onceward::source::{Delivery, Subscription};
-use onceward::{KafkaPublisher, KafkaSource};
+use onceward::{KafkaPublisher, KafkaSource, KafkaTransaction};
 use rdkafka::admin::{AdminOptions, NewTopic, TopicReplication};
 
 use super::cluster::Cluster;
@@ -28,6 +30,16 @@ async fn send(servers: &str, topic: &str, numbers: Range<usize>) {
     results.into_iter().for_each(Result::unwrap);
 }
 
+/// Makes a topic of the numbers below 20 on the second broker. Returns what cuts it to the first ten.
+async fn topic_to_cut(cluster: &Cluster, name: &str) -> impl FnOnce() + use<> {
+    create_on_broker(&cluster.address, name, 1).await;
+    send(&cluster.address, name, 0..10).await;
+    let segment = File::options().write(true).open(cluster.segment_on_second(name)).unwrap();
+    let length_of_ten = segment.metadata().unwrap().len();
+    send(&cluster.address, name, 10..20).await;
+    move || segment.set_len(length_of_ten).unwrap()
+}
+
 fn number_in(delivery: &Delivery) -> usize {
     str::from_utf8(delivery.envelope.body.as_deref().unwrap()).unwrap().parse().unwrap()
 }
@@ -47,17 +59,12 @@ async fn what_was_unfinished_below_the_cut_comes_again_and_old_receipts_settle_n
     let (servers, name) = (cluster.address.clone(), fresh_name());
     // The group's coordinator stays up, so that the member keeps its partition.
     create_on_broker(&servers, "__consumer_offsets", 0).await;
-    create_on_broker(&servers, &name, 1).await;
-
-    send(&servers, &name, 0..10).await;
-    let segment = File::options().write(true).open(cluster.segment_on_second(&name)).unwrap();
-    let length_of_ten = segment.metadata().unwrap().len();
-    send(&servers, &name, 10..20).await;
+    let cut = topic_to_cut(&cluster, &name).await;
     let reader = KafkaSource::new(&servers).topic(&name).subscribe(&name).await.unwrap();
     let before = receive(&*reader, 20).await;
     settle(&*reader, &before[..4]).await;
 
-    cluster.crash_second(|| segment.set_len(length_of_ten).unwrap()).await;
+    cluster.crash_second(cut).await;
     send(&servers, &name, 100..115).await;
     let after = receive_up_to(&*reader, 114).await;
     assert_eq!(
@@ -69,4 +76,65 @@ async fn what_was_unfinished_below_the_cut_comes_again_and_old_receipts_settle_n
     settle(&*reader, before.iter().chain(&after[..8])).await;
     eventually("the commit follows", async || commit_of(&servers, &name).await.0 == 12).await;
     reader.close().await;
+}
+
+/// Finishes the numbers from `first` to 19, and leaves the group.
+async fn finish_from(servers: &str, name: &str, first: usize) {
+    let reader = KafkaSource::new(servers).topic(name).subscribe(name).await.unwrap();
+    settle(&*reader, &receive_up_to(&*reader, 19).await[first..]).await;
+    reader.close().await;
+}
+
+/// Returns the numbers that a new member is given, once `added` are in the topic.
+async fn read_after_adding(servers: &str, name: &str, added: Range<usize>) -> Vec<usize> {
+    send(servers, name, added.clone()).await;
+    let reader = KafkaSource::new(servers).topic(name).subscribe(name).await.unwrap();
+    let deliveries = receive_up_to(&*reader, added.end - 1).await;
+    reader.close().await;
+    deliveries.iter().map(number_in).collect()
+}
+
+/// Returns the numbers that a transactional member handles until it has committed `end`.
+async fn transform_up_to(servers: &str, name: &str, end: i64) -> Vec<usize> {
+    let seen = Arc::new(Mutex::new(Vec::new()));
+    let noted = seen.clone();
+    let note = async move |number: Message<usize>| {
+        noted.lock().unwrap().push(*number);
+        Ok(Vec::new())
+    };
+    let source = KafkaSource::new(servers).topic(name);
+    let running = Running::start(Consumer::builder(name).kafka_transaction(source, note));
+    eventually("it commits", async || commit_of(servers, name).await.0 == end).await;
+    running.stop().await;
+    let mut seen = seen.lock().unwrap().clone();
+    seen.sort_unstable();
+    seen
+}
+
+#[tokio::test]
+async fn a_member_that_starts_after_the_cut_reads_the_new_records_at_offsets_that_were_finished() {
+    let _servers = servers::shared().await;
+    let mut cluster = Cluster::start("").await;
+    let (servers, names) = (cluster.address.clone(), [(); 5].map(|()| fresh_name()));
+    for internal in ["__consumer_offsets", "__transaction_state"] {
+        create_on_broker(&servers, internal, 0).await;
+    }
+    let mut cuts = join_all(names.iter().map(|name| topic_to_cut(&cluster, name))).await;
+    let [refilled, still_short, listed, transformed, uncut] = &names;
+    cuts.pop();
+    let firsts = [(refilled, 0), (still_short, 0), (listed, 4), (uncut, 0)];
+    join_all(firsts.map(|(name, first)| finish_from(&servers, name, first))).await;
+    transform_up_to(&servers, transformed, 20).await;
+
+    cluster.crash_second(|| cuts.into_iter().for_each(|cut| cut())).await;
+    let new = Vec::from_iter(100..115);
+    assert_eq!(read_after_adding(&servers, refilled, 100..115).await, new);
+    assert_eq!(read_after_adding(&servers, still_short, 100..103).await, new[..3]);
+    assert_eq!(
+        read_after_adding(&servers, listed, 100..115).await,
+        Vec::from_iter((0..4).chain(100..115))
+    );
+    assert_eq!(read_after_adding(&servers, uncut, 100..115).await, new);
+    send(&servers, transformed, 100..115).await;
+    assert_eq!(transform_up_to(&servers, transformed, 25).await, new);
 }
