@@ -32,6 +32,8 @@ impl TopicId {
 pub(crate) enum Resume {
     /// At the offset, and past these, which are finished.
     Skipping(Vec<Range<i64>>),
+    /// At the offset, of which nothing more is known: another program wrote, moved or copied it.
+    AtTheOffset,
     /// It counts in a topic that was deleted since.
     FromTheStart,
 }
@@ -66,7 +68,7 @@ pub(crate) fn write(
 
 /// Metadata that is not ours, or was written for another offset or cluster, skips nothing.
 pub(crate) fn read(offset: i64, id: Option<&TopicId>, metadata: &[u8]) -> Resume {
-    parse(offset, id, metadata).unwrap_or(Resume::Skipping(Vec::new()))
+    parse(offset, id, metadata).unwrap_or(Resume::AtTheOffset)
 }
 
 fn parse(offset: i64, id: Option<&TopicId>, metadata: &[u8]) -> Option<Resume> {
@@ -121,7 +123,6 @@ mod tests {
 
     const STORED: &str =
         "onceward/1 700 b25jZXdhcmQtdGVzdC1pZA 0123456789abcdef0123456789abcdef BvTCD";
-    const NOTHING: Resume = Resume::Skipping(Vec::new());
 
     fn id() -> TopicId {
         TopicId::new("b25jZXdhcmQtdGVzdC1pZA", 0x0123_4567_89ab_cdef_0123_4567_89ab_cdef)
@@ -154,8 +155,8 @@ mod tests {
     fn another_topic_starts_over_but_a_copy_in_another_cluster_keeps_its_offset() {
         let read_as = |id: Option<TopicId>| read(700, id.as_ref(), STORED.as_bytes());
         assert_eq!(read_as(Some(TopicId { topic: 1, ..id() })), Resume::FromTheStart);
-        assert_eq!(read_as(Some(TopicId::new("standby", 1))), NOTHING);
-        assert_eq!(read_as(None), NOTHING);
+        assert_eq!(read_as(Some(TopicId::new("standby", 1))), Resume::AtTheOffset);
+        assert_eq!(read_as(None), Resume::AtTheOffset);
     }
 
     #[test]
@@ -167,13 +168,13 @@ mod tests {
 
     #[test]
     fn foreign_damaged_or_moved_metadata_skips_nothing() {
-        assert_eq!(read(699, Some(&id()), STORED.as_bytes()), NOTHING);
+        assert_eq!(read(699, Some(&id()), STORED.as_bytes()), Resume::AtTheOffset);
         let texts = ["B", "Bv", "B!", " more", "______________AB", "Bn___________f"]
             .map(|tail| format!("{STORED}{tail}"));
         let newer = STORED.replace("/1", "/2");
         let others = [&b""[..], b"\xff\xfe", b"{}", newer.as_bytes()];
         for metadata in texts.iter().map(String::as_bytes).chain(others) {
-            assert_eq!(read(700, Some(&id()), metadata), NOTHING, "{metadata:?}");
+            assert_eq!(read(700, Some(&id()), metadata), Resume::AtTheOffset, "{metadata:?}");
         }
     }
 
@@ -188,7 +189,11 @@ mod tests {
                 Some(start..*at)
             }).collect();
             let text = write(5, Some(&id()), finished.clone(), cap);
-            let Resume::Skipping(kept) = read(5, Some(&id()), text.as_bytes()) else { panic!("{text}") };
+            let kept = match read(5, Some(&id()), text.as_bytes()) {
+                Resume::Skipping(kept) => kept,
+                Resume::AtTheOffset if text.is_empty() => Vec::new(),
+                _ => panic!("{text}"),
+            };
             prop_assert!(text.len() <= cap && finished.starts_with(&kept));
             prop_assert!(kept == finished || text.len() + HEAD_BYTES > cap);
         }

@@ -105,8 +105,13 @@ impl Membership {
                             // A log that was cut gives those offsets to other records.
                             let is_cut = finished.last().is_some_and(|last| last.end > end);
                             finished.retain(|_| state.committer.keeps_finished() && !is_cut);
+                            // A topic that is made anew counts its epochs anew.
+                            let epoch = epoch.filter(|_| state.ids.of(topic).is_some());
                             let offsets = Offsets::resuming(offset, finished);
                             (commit.offset(), offsets.with_leader_epoch(epoch))
+                        }
+                        Resume::AtTheOffset => {
+                            (commit.offset(), Offsets::resuming(offset, Vec::new()))
                         }
                         Resume::FromTheStart => {
                             tracing::warn!(

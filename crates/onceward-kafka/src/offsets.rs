@@ -14,7 +14,7 @@ pub(crate) struct Offsets {
     inherited: VecDeque<Range<i64>>,
     /// Of the newest record that this owner or an earlier one fetched. A log is cut only as its leader changes.
     leader_epoch: Option<i32>,
-    is_start_validated: bool,
+    is_validated: bool,
 }
 
 impl Offsets {
@@ -31,16 +31,18 @@ impl Offsets {
         self.leader_epoch
     }
 
-    /// The offset and epoch at which this owner started, if its first record leaves open whether the log
-    /// has been cut below them. Only the broker can tell, and it is asked once.
-    pub(crate) fn start_to_validate(
+    /// The offset and epoch that reading has reached, if this record leaves open whether the log has been
+    /// cut since. Only the broker can tell, and it is asked once for each position.
+    pub(crate) fn position_to_validate(
         &mut self,
         offset: i64,
         epoch: Option<i32>,
     ) -> Option<(i64, i32)> {
-        let start = (self.after_last?, self.leader_epoch?);
-        let may_be_cut = self.first.is_none() && (self.is_rewind(offset) || self.is_newer(epoch));
-        (may_be_cut && !mem::replace(&mut self.is_start_validated, true)).then_some(start)
+        let position = (self.after_last?, self.leader_epoch?);
+        // A client that starts past the end of the log goes back to its beginning, and not to the cut.
+        let was_reset = self.first.is_none() && self.is_rewind(offset);
+        let may_be_cut = was_reset || self.is_newer(epoch);
+        (may_be_cut && !mem::replace(&mut self.is_validated, true)).then_some(position)
     }
 
     /// Takes the epoch of the record that is fetched next.
@@ -66,6 +68,7 @@ impl Offsets {
     /// Whether the record is still to be handled.
     pub(crate) fn fetched(&mut self, offset: i64) -> bool {
         self.first.get_or_insert(offset);
+        self.is_validated = false;
         self.after_last = Some(offset + 1);
         while self.inherited.pop_front_if(|run| run.end <= offset).is_some() {}
         self.inherited.front().is_none_or(|run| offset < run.start)
@@ -123,20 +126,20 @@ mod tests {
     }
 
     #[test]
-    fn the_start_is_validated_once_if_the_first_record_is_below_it_or_of_a_newer_epoch() {
-        for (offset, epoch, start) in
+    fn a_position_is_validated_once_for_a_record_of_a_newer_epoch_or_a_first_one_below_it() {
+        let twice = |offsets: &mut Offsets, offset, epoch| {
+            [(); 2].map(|()| offsets.position_to_validate(offset, Some(epoch)))
+        };
+        for (offset, epoch, position) in
             [(5, 2, None), (5, 3, None), (5, 4, Some((5, 3))), (0, 1, Some((5, 3)))]
         {
             let mut offsets = resumed_in(Some(3));
-            assert_eq!(
-                [(); 2].map(|()| offsets.start_to_validate(offset, Some(epoch))),
-                [start, None]
-            );
+            assert_eq!(twice(&mut offsets, offset, epoch), [position, None]);
+            offsets.fetched(5);
+            assert_eq!(twice(&mut offsets, 0, 1), [None, None]);
+            assert_eq!(twice(&mut offsets, 9, 4), [Some((6, 3)), None]);
         }
-        assert_eq!(resumed_in(None).start_to_validate(0, Some(4)), None);
-        let mut running = resumed_in(Some(3));
-        running.fetched(5);
-        assert_eq!(running.start_to_validate(6, Some(4)), None);
+        assert_eq!(twice(&mut resumed_in(None), 0, 4), [None, None]);
     }
 
     #[test]

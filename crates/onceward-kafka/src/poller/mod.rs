@@ -190,7 +190,8 @@ impl Poller {
     }
 
     /// Seeks with an epoch, so that the client asks the broker where that ended, and goes back there if it is
-    /// below the offset. By itself the client does so only for a leader that changes while it reads.
+    /// below the offset. By itself the client does not ask as it starts, and later asks for the end of its
+    /// prefetch, all of which it drops if it finds a cut.
     fn validate(&self, topic: &str, number: i32, (offset, epoch): (i64, i32)) -> Result<(), Error> {
         let mut list = TopicPartitionList::new();
         let added = list.add_partition_offset(topic, number, Offset::Offset(offset));
@@ -219,9 +220,9 @@ impl Poller {
         let Some(stream) = assignment.stream_of(topic, number) else { return Ok(()) };
         let Some(partition) = assignment.partitions.get_mut(&stream) else { return Ok(()) };
         let id = RecordId::of(message);
-        if let Some(start) = partition.offsets.start_to_validate(offset, id.leader_epoch) {
+        if let Some(position) = partition.offsets.position_to_validate(offset, id.leader_epoch) {
             drop(assignment);
-            return self.validate(topic, number, start);
+            return self.validate(topic, number, position);
         }
         // In a rebalance the client pauses from its own thread, and can miss that it has just handed a record out.
         if partition.last_fetched.replace(id) == Some(id) {

@@ -12,7 +12,7 @@ const LIMIT: Duration = Duration::from_secs(60);
 struct Rig {
     poller: Poller,
     producer: BaseProducer,
-    _cluster: MockCluster<'static, DefaultProducerContext>,
+    cluster: MockCluster<'static, DefaultProducerContext>,
 }
 
 impl Rig {
@@ -37,7 +37,7 @@ impl Rig {
                 .set("bootstrap.servers", servers)
                 .create()
                 .unwrap(),
-            _cluster: cluster,
+            cluster,
         };
         rig.send(10);
         let stream = rig.deliveries_up_to(9)[0].receipt.stream;
@@ -107,4 +107,15 @@ fn a_rewind_below_all_that_is_unfinished_delivers_again_from_there() {
 #[test]
 fn a_rewind_under_a_transaction_delivers_again_what_has_finished_but_not_committed() {
     assert_eq!(Rig::new(true).after_going_back_to(7), (Vec::from_iter(0..=10), Some(0)));
+}
+
+#[test]
+fn what_the_client_passes_over_on_its_way_to_a_new_leaders_first_record_is_fetched_again() {
+    let rig = Rig::new(false);
+    rig.send(5);
+    rig.cluster.partition_leader(TOPIC, 0, Some(1)).unwrap();
+    rig.send(1);
+    rig.poller.consumer.seek(TOPIC, 0, Offset::Offset(15), LIMIT).unwrap();
+    let offsets = rig.deliveries_up_to(15).into_iter().flat_map(|delivery| delivery.origin.offset);
+    assert_eq!(Vec::from_iter(offsets), Vec::from_iter(10..=15));
 }
