@@ -83,7 +83,11 @@ impl Row {
                 (format!("{database} --redis {REDIS} --handler-ms 20 --flaw set-then-handle"), None)
             }
         };
-        let flags = format!("--name {} {flags} {}", feed.name, feed.flags().join(" "));
+        let mut flags = format!("--name {} {flags} {}", feed.name, feed.flags().join(" "));
+        // The release loses messages in cooperative rebalances, so the manual allows no rolling upgrade under them.
+        if released.is_some() && broker.is_kafka() {
+            flags.push_str(" --kafka-option partition.assignment.strategy=range");
+        }
         let flags = flags.split(' ').map(|flag| relays.reroute(flag)).collect();
         let mut row = Self {
             pattern,
